@@ -1,0 +1,90 @@
+//! Failures, each with an errno and a message that names the cause and the cure.
+
+use std::borrow::Cow;
+use std::{fmt, io};
+
+/// The result of a call that can fail.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed. Errors from posting and polling allocate nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    errno: i32,
+    message: Cow<'static, str>,
+}
+
+impl Error {
+    /// An error with a positive `errno`.
+    #[cold]
+    pub fn new(errno: i32, message: impl Into<Cow<'static, str>>) -> Self {
+        Self { errno, message: message.into() }
+    }
+
+    /// `EINVAL`: the caller passed something wrong.
+    pub(crate) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(libc::EINVAL, message)
+    }
+
+    /// `EOPNOTSUPP`: this device or build cannot do it.
+    pub(crate) fn unsupported(message: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(libc::EOPNOTSUPP, message)
+    }
+
+    /// A failed system call: "cannot `action`: the kernel's words".
+    pub(crate) fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        Self::new(cause.raw_os_error().unwrap_or(libc::EIO), format!("cannot {action}: {cause}"))
+    }
+
+    /// Adds what to do about it.
+    pub(crate) fn cure(self, advice: impl fmt::Display) -> Self {
+        Self::new(self.errno, format!("{}; {advice}", self.message))
+    }
+
+    /// The kind of failure, as a positive errno.
+    pub fn errno(&self) -> i32 {
+        self.errno
+    }
+
+    /// The cause and, where there is one, the cure.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(Self::from_raw_os_error(error.errno).kind(), error)
+    }
+}
+
+/// A batch that was posted only in part.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PostError {
+    /// Requests that were posted. The next one is at fault, and none after it was posted.
+    pub posted: usize,
+    /// What is wrong with it. A full queue is `ENOMEM`.
+    pub error: Error,
+}
+
+impl fmt::Display for PostError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for PostError {}
+
+impl From<PostError> for Error {
+    fn from(failure: PostError) -> Self {
+        failure.error
+    }
+}

@@ -1,0 +1,29 @@
+//! RDMA for any Linux machine.
+
+#![cfg_attr(not(feature = "std"), no_std)]
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+
+extern crate alloc;
+
+mod types;
+pub mod wire;
+
+#[cfg(feature = "std")]
+pub mod clock;
+#[cfg(feature = "std")]
+mod error;
+#[cfg(feature = "std")]
+mod link;
+#[cfg(feature = "std")]
+mod memory;
+#[cfg(feature = "std")]
+mod net;
+#[cfg(feature = "std")]
+mod options;
+
+#[cfg(feature = "std")]
+pub use error::{Error, PostError, Result};
+#[cfg(feature = "std")]
+pub use memory::{Arena, Pages};
+pub use types::*;

@@ -1,0 +1,103 @@
+//! Bytes that another thread, process or NIC may be changing.
+//!
+//! Such memory cannot be a Rust slice. It is only ever copied, by a function that the compiler cannot see into
+//! and must therefore treat like byte-wise relaxed atomics: a race gives a mix of old and new bytes, no worse.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+
+static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
+
+/// # Safety
+/// `from` must be readable, and `to` writable, for `length` bytes.
+#[inline]
+unsafe fn opaque_copy(to: *mut u8, from: *const u8, length: usize) {
+    // SAFETY: the static is never written, and the caller vouches for both ranges.
+    unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), length) };
+}
+
+/// Readable bytes that stay mapped for `'a`.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    start: *const u8,
+    length: usize,
+    mapped: PhantomData<&'a [AtomicU8]>,
+}
+
+impl<'a> From<&'a [u8]> for Span<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr(), length: bytes.len(), mapped: PhantomData }
+    }
+}
+
+impl Span<'_> {
+    /// # Safety
+    /// The range must stay readable for the span's lifetime.
+    #[inline]
+    pub unsafe fn new(start: *const u8, length: usize) -> Self {
+        Self { start, length, mapped: PhantomData }
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        self.length
+    }
+
+    /// Panics if the part is not inside the span.
+    #[inline]
+    pub fn part(self, offset: usize, length: usize) -> Self {
+        assert!(offset <= self.length && length <= self.length - offset);
+        Self { start: self.start.wrapping_add(offset), length, ..self }
+    }
+
+    /// Fills `to` from the start of the span, which must be long enough.
+    #[inline]
+    pub fn copy_to(self, to: &mut [u8]) {
+        assert!(to.len() <= self.length);
+        // SAFETY: the span is readable for at least that length, and `to` is ours to write.
+        unsafe { opaque_copy(to.as_mut_ptr(), self.start, to.len()) };
+    }
+}
+
+/// Writable bytes that stay mapped for `'a`.
+#[derive(Clone, Copy, Debug)]
+pub struct SpanMut<'a>(Span<'a>);
+
+impl<'a> SpanMut<'a> {
+    /// # Safety
+    /// The range must stay writable for the span's lifetime, and no Rust reference may cover it while it is used.
+    #[inline]
+    pub unsafe fn new(start: *mut u8, length: usize) -> Self {
+        Self(Span { start, length, mapped: PhantomData })
+    }
+
+    /// Copies `from` to the start of the span, which must be long enough.
+    #[inline]
+    pub fn fill_from(self, from: Span<'_>) {
+        assert!(from.length <= self.0.length);
+        // SAFETY: both spans cover that length, and this one is writable.
+        unsafe { opaque_copy(self.0.start.cast_mut(), from.start, from.length) };
+    }
+
+    /// Like `fill_from`, but whoever sees the last byte with an acquiring load sees all the others too.
+    #[inline]
+    pub fn fill_in_order(self, from: Span<'_>) {
+        let Some(last) = from.length.checked_sub(1) else { return };
+        self.fill_from(from.part(0, last));
+        let target = self.0.part(last, 1).start.cast_mut();
+        // SAFETY: both bytes are inside their spans, and a byte is always aligned.
+        unsafe { AtomicU8::from_ptr(target).store(from.start.add(last).read_volatile(), Ordering::Release) };
+    }
+
+    /// The span as one word, if it is 8 aligned bytes.
+    #[inline]
+    pub fn as_atomic(self) -> Option<&'a AtomicU64> {
+        let word = self.0.start.cast::<AtomicU64>();
+        // SAFETY: it is writable for `'a`, and has the size and alignment of an `AtomicU64`.
+        (self.0.length == 8 && word.is_aligned()).then(|| unsafe { &*word })
+    }
+}

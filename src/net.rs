@@ -1,0 +1,140 @@
+//! What the kernel knows of this host's addresses, interfaces and routes.
+
+use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
+
+use ipnet::IpNet;
+use rustix::net::sockopt;
+
+use crate::error::{Error, Result};
+use crate::wire::{self, ROCE_PORT};
+
+/// One of this host's IP addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LocalAddress {
+    pub ip: IpAddr,
+    pub subnet: IpNet,
+    pub interface: String,
+    pub index: u32,
+    /// The interface is up and has a carrier.
+    pub running: bool,
+}
+
+impl LocalAddress {
+    /// Every address: IPv4 first, then global IPv6, then link-local.
+    pub fn all() -> Result<Vec<Self>> {
+        let found = if_addrs::get_if_addrs().map_err(|e| Error::os("list this host's IP addresses", e))?;
+        let mut all: Vec<Self> = found
+            .into_iter()
+            .filter_map(|entry| {
+                let prefix = match &entry.addr {
+                    if_addrs::IfAddr::V4(address) => address.prefixlen,
+                    if_addrs::IfAddr::V6(address) => address.prefixlen,
+                };
+                let (ip, running) = (entry.ip(), entry.is_oper_up());
+                Some(Self {
+                    ip,
+                    subnet: IpNet::new(ip, prefix).ok()?,
+                    index: entry.index?,
+                    running,
+                    interface: entry.name,
+                })
+            })
+            .collect();
+        all.sort_by_key(|address| (address.ip.is_ipv6(), is_link_local(address.ip)));
+        Ok(all)
+    }
+
+    /// The address that `target` names: an IP address (IPv6 with an optional `%interface`), a subnet or an interface.
+    pub fn find(target: &str) -> Result<Self> {
+        let all = Self::all()?;
+        let bare = target.trim_start_matches('[').trim_end_matches(']');
+        let (text, zone) = bare.split_once('%').map_or((bare, None), |(ip, zone)| (ip, Some(zone)));
+        let mut candidates = all.iter().filter(|address| zone.is_none_or(|zone| address.interface == zone));
+        let found = if let Ok(ip) = text.parse::<IpAddr>().map(|ip| ip.to_canonical()) {
+            // The loopback interface answers to all of 127.0.0.0/8.
+            let owns = |address: &&Self| address.ip == ip || ip.is_loopback() && address.subnet.contains(&ip);
+            candidates.find(owns).map(|address| Self { ip, ..address.clone() })
+        } else if let Ok(subnet) = text.parse::<IpNet>() {
+            candidates.find(|address| subnet.contains(&address.ip)).cloned()
+        } else {
+            candidates.find(|address| address.interface == text).cloned()
+        };
+        found.ok_or_else(|| {
+            let choices: Vec<_> =
+                all.iter().map(|address| format!("{} ({})", address.ip, address.interface)).collect();
+            let choices =
+                if choices.is_empty() { "none: try `ip link set lo up`".into() } else { choices.join(", ") };
+            let message = format!(
+                "{target:?} is no IP address, subnet or interface of this host, whose addresses are {choices}"
+            );
+            Error::new(libc::EADDRNOTAVAIL, message)
+        })
+    }
+
+    /// `ip` and `port` as a socket address, scoped to this interface if `ip` is link-local.
+    pub fn scoped(&self, ip: IpAddr, port: u16) -> SocketAddr {
+        match ip {
+            IpAddr::V6(v6) if is_link_local(ip) => SocketAddrV6::new(v6, port, 0, self.index).into(),
+            _ => SocketAddr::new(ip, port),
+        }
+    }
+
+    /// The largest path MTU that the interface carries.
+    pub fn path_mtu(&self) -> Result<u32> {
+        path_mtu(interface_mtu(&self.interface)?, self.ip, &self.interface)
+    }
+
+    /// The largest path MTU on the route from here to `peer`. Nothing is sent.
+    pub fn path_mtu_toward(&self, peer: IpAddr) -> Result<u32> {
+        if peer.is_ipv4() != self.ip.is_ipv4() {
+            let message = format!(
+                "this device has the address {}, and cannot reach {peer}; open both sides with IPv4, or both with IPv6",
+                self.ip
+            );
+            return Err(Error::new(libc::EAFNOSUPPORT, message));
+        }
+        let lookup = || -> std::io::Result<u32> {
+            let probe = UdpSocket::bind(self.scoped(self.ip, 0))?;
+            probe.connect(self.scoped(peer, ROCE_PORT))?;
+            Ok(if peer.is_ipv4() { sockopt::ip_mtu(&probe) } else { sockopt::ipv6_mtu(&probe) }?)
+        };
+        let mtu = lookup().map_err(|e| {
+            Error::os(format_args!("find a route from {} to {peer}", self.ip), e)
+                .cure(format_args!("open the device on the address that `ip route get {peer}` shows"))
+        })?;
+        path_mtu(mtu, peer, &format!("the route to {peer}"))
+    }
+}
+
+fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+fn path_mtu(ip_mtu: u32, ip: IpAddr, what: &str) -> Result<u32> {
+    wire::path_mtu_within((ip_mtu as usize).saturating_sub(wire::ip::headers_len(ip))).ok_or_else(|| {
+        Error::new(libc::EMSGSIZE, format!("{what} has an MTU of {ip_mtu}, and RoCEv2 needs at least 340"))
+    })
+}
+
+/// An interface's MTU. This asks a socket, because /sys may show another network namespace.
+#[allow(unsafe_code)]
+pub fn interface_mtu(interface: &str) -> Result<u32> {
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+    use std::os::fd::AsRawFd;
+
+    let failed = |cause: std::io::Error| Error::os(format_args!("read the MTU of {interface}"), cause);
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
+        .map_err(|e| failed(e.into()))?;
+    let mut request =
+        libc::ifreq { ifr_name: [0; _], ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_mtu: 0 } };
+    for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {
+        *to = from as libc::c_char;
+    }
+    // SAFETY: SIOCGIFMTU reads the terminated name and writes `ifru_mtu`, which is read back.
+    unsafe {
+        match libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &raw mut request) {
+            0 => Ok(request.ifr_ifru.ifru_mtu as u32),
+            _ => Err(failed(std::io::Error::last_os_error())),
+        }
+    }
+}

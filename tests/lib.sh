@@ -1,0 +1,69 @@
+# shellcheck shell=bash
+# Sourced first by every suite. It moves to the repository's root and gives a private folder, $scratch.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+scratch=$(mktemp -d)
+namespaces=()
+
+clean_up() {
+  local namespace
+  jobs -p | xargs -r kill 2>/dev/null || true
+  for namespace in "${namespaces[@]}"; do
+    ip netns pids "$namespace" | xargs -r kill -KILL 2>/dev/null || true
+    ip netns delete "$namespace"
+  done
+  rm -rf "$scratch"
+}
+trap clean_up EXIT
+
+fail() {
+  echo "FAILED: $*" >&2
+  exit 1
+}
+
+# Ends the suite as skipped. tests/run reports that, and under CI counts it as a failure.
+skip() {
+  echo "SKIPPED: $*" >&2
+  exit 77
+}
+
+need_root() {
+  ((EUID == 0)) || skip "it needs root"
+}
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+  local package missing=() as_root=()
+  command -v dpkg-query >/dev/null || {
+    echo "This is not Debian or Ubuntu, so nothing is installed. The suite needs the equivalents of: $*" >&2
+    return
+  }
+  for package; do
+    [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || as_root=(sudo -n)
+  "${as_root[@]}" true 2>/dev/null || skip "it needs root to run: apt-get install ${missing[*]}"
+  echo "Installing ${missing[*]}" >&2
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# new_namespace VARIABLE: creates a network namespace that ends with the suite, and puts its name in VARIABLE.
+new_namespace() {
+  printf -v "$1" 'adverb-%s-%s' "$$" "${#namespaces[@]}"
+  ip netns add "${!1}"
+  namespaces+=("${!1}")
+  ip -n "${!1}" link set lo up
+}
+
+# join_namespaces A B MTU: a veth pair named v0 at both ends, as 192.0.2.1 and .2, and 2001:db8::1 and ::2.
+join_namespaces() {
+  local host
+  ip -n "$1" link add v0 mtu "$3" type veth peer name v0 mtu "$3" netns "$2"
+  for host in 1 2; do
+    ip -n "${!host}" addr add "192.0.2.$host/24" dev v0
+    ip -n "${!host}" addr add "2001:db8::$host/64" dev v0 nodad
+    ip -n "${!host}" link set v0 up
+  done
+}
