@@ -1,12 +1,52 @@
 //! The `adverb` command. Each subcommand is a module with an `Args` and a `run`.
 
-use clap::Parser;
+mod results;
+mod usage;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
 
 /// RDMA for any Linux machine: measure it, compare it, and see what was on the wire.
 #[derive(Parser)]
-#[command(name = "adverb", version, arg_required_else_help = true)]
-struct Cli {}
+#[command(name = "adverb", version, arg_required_else_help = true, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
 
-fn main() {
-    Cli::parse();
+/// Declares the subcommands, one line each. A subcommand's help is the doc comment of its `Args`.
+macro_rules! subcommands {
+    ($($(#[$attribute:meta])* $name:ident => $module:ident,)*) => {
+        #[derive(Subcommand)]
+        enum Command {
+            $($(#[$attribute])* $name(Box<$module::Args>),)*
+        }
+
+        impl Command {
+            fn run(self) -> anyhow::Result<()> {
+                match self {
+                    $(Self::$name(args) => $module::run(*args),)*
+                }
+            }
+        }
+    };
+}
+
+subcommands! {
+    // Measuring
+
+    // Looking at results and captures
+
+    // The host, and other programs
+}
+
+fn main() -> ExitCode {
+    // SAFETY: no other thread runs yet. `adverb ... | head` then ends quietly, as other commands do.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    let Err(error) = Cli::parse().command.run() else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("adverb: {error:#}");
+    ExitCode::from(if error.is::<usage::Usage>() { 2 } else { 1 })
 }

@@ -1,0 +1,207 @@
+//! The document that `lat --json` and `bw --json` print, and that `compare` saves as `results.json`.
+//!
+//! Fields are only ever added. A reader ignores those it does not know, and what was not measured is left out.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// The value of [`Document::schema`].
+pub const SCHEMA: u32 = 1;
+
+/// One run of a command.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Document {
+    pub schema: u32,
+    pub results: Vec<Measurement>,
+    #[serde(flatten)]
+    pub context: Context,
+}
+
+/// How and where a run's results came about.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Context {
+    /// adverb's version.
+    pub version: String,
+    /// `lat`, `bw`, `compare` or `targets`.
+    pub command: String,
+    /// When it started, in RFC 3339 form and UTC.
+    pub started: String,
+    /// What to call the run beside others.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub label: String,
+    /// What joins the two sides, in words: `loopback`, `a veth pair between two namespaces`.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub path: String,
+    pub client: Host,
+    pub server: Host,
+    /// The clock that timed the samples.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clock: Option<Clock>,
+    /// The parameters that all results share, by name.
+    pub settings: BTreeMap<String, serde_json::Value>,
+    /// What could not run.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub skipped: Vec<Skipped>,
+    /// What a reader must know to judge the figures, in whole sentences.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+    /// What `adverb xskrtt --json` printed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub xskrtt: Option<serde_json::Value>,
+    /// What `adverb analyze --json` printed for a short capture.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capture: Option<serde_json::Value>,
+}
+
+/// One side's machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Host {
+    pub hostname: String,
+    pub kernel: String,
+    /// The processor's model name.
+    pub cpu: String,
+    pub cores: u32,
+    /// The core that the measuring thread was pinned to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pinned_cpu: Option<u32>,
+    /// Bytes in an ordinary page.
+    pub page_size: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nic: Option<Nic>,
+    /// The RDMA devices that it used.
+    pub devices: Vec<DeviceUsed>,
+}
+
+/// The network interface that carried the traffic.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Nic {
+    pub name: String,
+    pub driver: String,
+    pub mtu: u32,
+    /// The line rate, if it is a physical one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gbit_per_s: Option<f64>,
+}
+
+/// An RDMA device as it was opened.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DeviceUsed {
+    pub name: String,
+    /// How it works: the XDP mode, the offloads in use.
+    pub description: String,
+    /// The pages behind the buffers.
+    pub pages: String,
+}
+
+/// A clock, and what reading it adds to each sample.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Clock {
+    pub name: String,
+    /// The kernel's clock source, such as `tsc`.
+    pub source: String,
+    pub read_ns: f64,
+}
+
+/// Something that could not run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Skipped {
+    pub name: String,
+    pub reason: String,
+}
+
+/// One contender at one size: latency if it has `rtt_ns`, and bandwidth if it has `gbit_per_s`.
+///
+/// A series is the results that agree in `name`, `mtu` and `streams`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Measurement {
+    /// The contender: `adverb udp`, `TCP spinning`, `iperf3`.
+    pub name: String,
+    /// `adverb`, `socket` (our own ICMP, TCP and UDP), `tool` (another program) or `floor` (no protocol at all).
+    pub family: String,
+    /// Payload bytes in a message.
+    pub size: u64,
+    /// Queue pairs or TCP connections.
+    pub streams: u32,
+    /// The network interface's MTU, where there is one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mtu: Option<u32>,
+    /// Belongs to a sweep of sizes only, and not to the headline comparison.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub sweep: bool,
+    /// Messages or round trips measured, over all repeats.
+    pub messages: u64,
+    /// The time that they took.
+    pub seconds: f64,
+    /// A whole ping-pong for SEND and WRITE, and post to completion for READ and atomics.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rtt_ns: Option<Rtt>,
+    /// Pairs of a percentile (0 to 100, ascending) and its round trip in nanoseconds.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub percentiles: Vec<(f64, f64)>,
+    /// Payload only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gbit_per_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub messages_per_s: Option<f64>,
+    /// Each repeat's `rtt_ns.p50` or `gbit_per_s`, in the order run. The other figures are medians over repeats.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub repeats: Vec<f64>,
+    /// UC and UD: messages that were sent and never arrived.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lost: Option<u64>,
+    /// Payload bytes that `--verify` compared, on both sides together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verified_bytes: Option<u64>,
+    /// The bulk load that ran beside the probes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub load_gbit_per_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client: Option<Side>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<Side>,
+}
+
+/// Round trips in nanoseconds. adverb's own measurements have every field; other tools give what they print.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rtt {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub p25: Option<f64>,
+    pub p50: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub p75: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub p99: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub p999: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mean: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stddev: Option<f64>,
+}
+
+/// What a measurement cost one side. CPU time is the process's, in user and kernel mode together.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Side {
+    /// 100 is one whole core.
+    pub cpu_percent: f64,
+    pub cpu_ns_per_message: f64,
+    /// For 10^9 bytes of payload.
+    pub cpu_s_per_gigabyte: f64,
+    /// How far the device's counters moved. Those that did not are left out.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub counters: BTreeMap<String, u64>,
+}
