@@ -3,6 +3,8 @@
 mod results;
 mod usage;
 
+mod xskrtt;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
