@@ -33,6 +33,7 @@ macro_rules! codes {
 mod address;
 mod attributes;
 mod completion;
+mod connection;
 mod counters;
 mod info;
 mod request;
@@ -40,6 +41,7 @@ mod request;
 pub use address::{Address, Endpoint, Gid};
 pub use attributes::{Access, CqConfig, QpAttributes, QpConfig, QpState, QpType, SrqConfig};
 pub use completion::{Completion, CompletionFlags, CompletionKind, Event, EventKind, Status};
+pub use connection::{ConnectConfig, ConnectionEvent, ListenConfig, Offer};
 pub use counters::Counters;
 pub use info::{Capabilities, DeviceInfo, DeviceKind, Limits, LinkLayer};
 pub use request::{Op, RecvRequest, SendFlags, SendRequest, Sge};
