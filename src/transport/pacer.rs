@@ -1,0 +1,147 @@
+//! Rate control: DCQCN's reaction to congestion notifications, and a fixed ceiling for services with no ACKs.
+//!
+//! DCQCN (Zhu et al., SIGCOMM 2015) cuts the rate by α/2 at each CNP, returns halfway to the old rate at each
+//! step without one, and then probes beyond it. A NIC starts from its line rate and has constants tuned to it.
+//! Software knows no line rate, so this starts from the rate that it measured, and scales its steps to the rate.
+
+use super::{MICROSECOND, MILLISECOND};
+
+/// The least time between two CNPs for one queue pair, and between two cuts.
+pub const CNP_INTERVAL: u64 = 50 * MICROSECOND;
+/// Rates are bytes per nanosecond. This is 10 Mbit/s.
+const SLOWEST: f32 = 0.00125;
+/// At 800 Gbit/s pacing has stopped mattering, and is switched off.
+const FASTEST: f32 = 100.0;
+/// How fast α, the estimate of how often congestion is reported, follows the evidence.
+const GAIN: f32 = 1.0 / 16.0;
+const FAST_RECOVERY_STEPS: u32 = 5;
+const ADDITIVE_STEPS: u32 = 15;
+/// A step lasts at least this long, and at least as long as sending `STEP_BYTES` takes: a slow sender draws few
+/// marks, and must not take their absence for spare capacity.
+const STEP_TIME: u64 = 55 * MICROSECOND;
+const STEP_BYTES: f32 = 8192.0;
+/// The additive increase, 20 Mbit/s.
+const INCREASE: f32 = 0.0025;
+/// What a late timer may make up for in one burst.
+const BURST_TIME: u64 = 20 * MICROSECOND;
+const METER_PERIOD: u64 = MILLISECOND / 2;
+/// Roughly what Ethernet, IP, UDP and RoCE add to a payload.
+const WIRE_OVERHEAD: u32 = 82;
+
+#[derive(Clone, Copy, Debug)]
+struct Dcqcn {
+    rate: f32,
+    target: f32,
+    alpha: f32,
+    steps: u32,
+    stepped_at: u64,
+    cut_at: u64,
+}
+
+impl Dcqcn {
+    fn cut(&mut self, now: u64) {
+        // Cuts in a row keep the target, so that recovery aims at the last rate that lasted.
+        if self.steps > 0 {
+            self.target = self.rate;
+        }
+        self.rate = (self.rate * (1.0 - self.alpha / 2.0)).max(SLOWEST);
+        self.alpha += GAIN * (1.0 - self.alpha);
+        (self.steps, self.stepped_at, self.cut_at) = (0, now, now);
+    }
+
+    /// Takes the steps that are due. Being lazy, it needs no timer.
+    fn recover(&mut self, now: u64) {
+        while self.rate < FASTEST {
+            let next_step = self.stepped_at + STEP_TIME.max((STEP_BYTES / self.rate) as u64);
+            if now < next_step {
+                break;
+            }
+            (self.steps, self.stepped_at) = (self.steps + 1, next_step);
+            self.alpha *= 1.0 - GAIN;
+            self.target = self.target.min(2.0 * self.rate);
+            if self.steps > FAST_RECOVERY_STEPS + ADDITIVE_STEPS {
+                self.target += INCREASE.max(self.target / 64.0);
+            } else if self.steps > FAST_RECOVERY_STEPS {
+                self.target += INCREASE;
+            }
+            self.rate = (self.rate + self.target) / 2.0;
+        }
+    }
+}
+
+/// A rate that is never passed, with the burst allowed after a pause.
+#[derive(Clone, Copy, Debug)]
+pub struct Ceiling {
+    pub rate: f32,
+    pub burst_time: u64,
+    /// Small packets are charged as this many bytes.
+    pub least_charge: u32,
+}
+
+/// Says when the next packet may leave. With no congestion and no ceiling that costs one comparison.
+#[derive(Debug, Default)]
+pub struct Pacer {
+    congestion: Option<Dcqcn>,
+    ceiling: Option<Ceiling>,
+    ready_at: u64,
+    sent: u64,
+    /// Two recent (time, `sent`) readings, the older first.
+    meter: [(u64, u64); 2],
+}
+
+impl Pacer {
+    pub fn new(ceiling: Option<Ceiling>) -> Self {
+        Self { ceiling, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn ready_at(&self) -> u64 {
+        self.ready_at
+    }
+
+    /// The rate in bytes per nanosecond, while congestion limits it.
+    pub fn congested_rate(&self) -> Option<f32> {
+        self.congestion.map(|state| state.rate)
+    }
+
+    #[inline]
+    pub fn on_send(&mut self, payload_len: u32, now: u64) {
+        let age = now.wrapping_sub(self.meter[1].0);
+        if age >= METER_PERIOD {
+            let reading = (now, self.sent);
+            self.meter = [if age < 4 * METER_PERIOD { self.meter[1] } else { reading }, reading];
+        }
+        self.sent += u64::from(payload_len + WIRE_OVERHEAD);
+        if self.congestion.is_some() || self.ceiling.is_some() {
+            self.charge(payload_len + WIRE_OVERHEAD, now);
+        }
+    }
+
+    fn charge(&mut self, bytes: u32, now: u64) {
+        let (mut time, mut burst_time) = match self.ceiling {
+            Some(ceiling) => (bytes.max(ceiling.least_charge) as f32 / ceiling.rate, ceiling.burst_time),
+            None => (0.0, BURST_TIME),
+        };
+        if let Some(state) = &mut self.congestion {
+            state.recover(now);
+            (time, burst_time) = (time.max(bytes as f32 / state.rate), BURST_TIME);
+        }
+        self.congestion.take_if(|state| state.rate >= FASTEST);
+        self.ready_at = self.ready_at.max(now.saturating_sub(burst_time)) + time as u64;
+    }
+
+    pub fn on_cnp(&mut self, now: u64) {
+        let (since, sent_then) = self.meter[0];
+        let measured = ((self.sent - sent_then) as f32 / now.saturating_sub(since).max(CNP_INTERVAL) as f32)
+            .max(SLOWEST);
+        let fresh =
+            Dcqcn { rate: measured, target: measured, alpha: 1.0, steps: 0, stepped_at: now, cut_at: 0 };
+        let state = self.congestion.get_or_insert(fresh);
+        if state.cut_at == 0 || now >= state.cut_at + CNP_INTERVAL * 3 / 4 {
+            state.recover(now);
+            // A rate far above what is really sent would take many cuts to bite.
+            state.rate = state.rate.min(2.0 * measured);
+            state.cut(now);
+        }
+    }
+}

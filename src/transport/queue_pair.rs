@@ -1,0 +1,353 @@
+//! One queue pair's transport: its state, and the routing of packets and time to its two halves.
+
+use core::ops::{Add, Sub};
+
+use super::host::{Inbound, Outbound, Queues, Source, Unsent};
+use super::pacer::{CNP_INTERVAL, Ceiling, Pacer};
+use super::requester::Requester;
+use super::responder::Responder;
+use super::{MICROSECOND, NEVER};
+use crate::types::{Access, Counters, EventKind, QpState, QpType};
+use crate::wire::{DEFAULT_PKEY, Headers, Opcode, Operation, Psn, Service};
+
+/// Bytes in the longest message. At the smallest MTU that is a quarter of the PSN space.
+pub const MAX_MESSAGE: u32 = 1 << 30;
+/// READs and atomics in flight in each direction.
+pub const MAX_READ_DEPTH: u8 = 16;
+/// UC and UD send no more than the peer's capacity in this time, since nothing tells them to slow down.
+const UNRELIABLE_DRAIN_TIME: u64 = 500 * MICROSECOND;
+
+/// An amount of traffic. Receivers run out of buffers or of bytes, whichever comes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    pub packets: u32,
+    pub bytes: u32,
+}
+
+impl Add for Load {
+    type Output = Self;
+    #[inline]
+    fn add(self, other: Self) -> Self {
+        Self { packets: self.packets + other.packets, bytes: self.bytes + other.bytes }
+    }
+}
+
+impl Sub for Load {
+    type Output = Self;
+    /// Stops at zero.
+    #[inline]
+    fn sub(self, other: Self) -> Self {
+        Self {
+            packets: self.packets.saturating_sub(other.packets),
+            bytes: self.bytes.saturating_sub(other.bytes),
+        }
+    }
+}
+
+/// A queue pair's settings, as the verbs attributes of the same names.
+#[derive(Clone, Copy, Debug)]
+pub struct Parameters {
+    pub qp_type: QpType,
+    pub qpn: u32,
+    pub remote_qpn: u32,
+    /// A power of two.
+    pub mtu: u32,
+    pub qkey: u32,
+    pub access: Access,
+    pub timeout: u8,
+    pub retry_count: u8,
+    pub rnr_retry: u8,
+    pub min_rnr_timer: u8,
+    pub initiator_depth: u8,
+    pub responder_depth: u8,
+    pub send_depth: u32,
+    /// Its receives are shared, so a failure leaves them for others.
+    pub shares_receives: bool,
+    /// What the peer is taken to hold.
+    pub capacity: Load,
+}
+
+impl Parameters {
+    #[inline]
+    pub(super) fn service(&self) -> Service {
+        match self.qp_type {
+            QpType::Rc => Service::Reliable,
+            QpType::Uc => Service::Unreliable,
+            QpType::Ud => Service::Datagram,
+        }
+    }
+
+    /// The packets, and so the PSNs, that `length` bytes take.
+    #[inline]
+    pub(super) fn packets_in(&self, length: u32) -> u32 {
+        (length.saturating_sub(1) >> self.mtu.trailing_zeros()) + 1
+    }
+}
+
+/// A packet that has passed the link's checks and comes from the right peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival<'a> {
+    pub headers: &'a Headers,
+    pub payload_len: u32,
+    /// A router marked it Congestion Experienced.
+    pub congested: bool,
+}
+
+/// Why [`QueuePair::transmit`] stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Blocked {
+    /// It has nothing to send until a post, a packet or its deadline.
+    Idle,
+    /// It has used its allowance, and has more to send.
+    Allowance,
+    /// It has had a long turn, and should get another after the others.
+    Turn,
+    /// The link has no room.
+    Link,
+}
+
+/// What both halves use.
+#[derive(Debug)]
+pub(super) struct Common {
+    pub parameters: Parameters,
+    pub state: QpState,
+    pub counters: Counters,
+    pub pacer: Pacer,
+}
+
+impl Common {
+    /// Sends and counts one packet.
+    #[inline]
+    pub fn send(
+        &mut self,
+        host: &mut impl Outbound,
+        headers: &Headers,
+        source: Source,
+        now: u64,
+    ) -> Result<(), Unsent> {
+        host.send(headers, source)?;
+        self.counters.packets_sent += 1;
+        let length = match source {
+            Source::Nothing => return Ok(()),
+            Source::Work { length, .. } => length,
+            Source::Region(range) => range.length,
+        };
+        self.counters.bytes_sent += u64::from(length);
+        self.pacer.on_send(length, now);
+        Ok(())
+    }
+}
+
+/// The transport of one RC, UC or UD queue pair.
+///
+/// After a post, [`Self::receive`] or [`Self::expire`], call [`Self::transmit`] if it [`Self::wants_to_send`], then
+/// [`Self::complete`], and note its [`Self::deadline`].
+#[derive(Debug)]
+pub struct QueuePair {
+    common: Common,
+    requester: Requester,
+    responder: Responder,
+    cnp_due: bool,
+    next_cnp_at: u64,
+    heard_from_peer: bool,
+    paced: bool,
+}
+
+impl QueuePair {
+    /// A queue pair in Reset, whose next send request will have the index `first_work`.
+    pub fn new(parameters: Parameters, first_work: u32) -> Self {
+        let capacity = parameters.capacity;
+        let ceiling = (parameters.qp_type != QpType::Rc).then(|| Ceiling {
+            rate: capacity.bytes as f32 / UNRELIABLE_DRAIN_TIME as f32,
+            burst_time: UNRELIABLE_DRAIN_TIME,
+            least_charge: capacity.bytes / capacity.packets,
+        });
+        Self {
+            common: Common {
+                parameters,
+                state: QpState::Reset,
+                counters: Counters::default(),
+                pacer: Pacer::new(ceiling),
+            },
+            requester: Requester::new(&parameters, first_work),
+            responder: Responder::new(&parameters),
+            cnp_due: false,
+            next_cnp_at: 0,
+            heard_from_peer: false,
+            paced: false,
+        }
+    }
+
+    #[inline]
+    pub fn parameters(&self) -> &Parameters {
+        &self.common.parameters
+    }
+
+    /// The MTU may change only before ReadyToReceive.
+    pub fn parameters_mut(&mut self) -> &mut Parameters {
+        &mut self.common.parameters
+    }
+
+    #[inline]
+    pub fn state(&self) -> QpState {
+        self.common.state
+    }
+
+    #[inline]
+    pub fn counters(&mut self) -> &mut Counters {
+        &mut self.common.counters
+    }
+
+    /// The rate in bytes per nanosecond that congestion notifications have left it, while they limit it.
+    pub fn congested_rate(&self) -> Option<f32> {
+        self.common.pacer.congested_rate()
+    }
+
+    /// Moves to Init.
+    pub fn initialise(&mut self) {
+        self.common.state = QpState::Init;
+    }
+
+    /// Moves to ReadyToReceive.
+    pub fn start_receiving(&mut self, first: Psn) {
+        self.responder.start(first);
+        self.common.state = QpState::ReadyToReceive;
+    }
+
+    /// Moves to ReadyToSend.
+    pub fn start_sending(&mut self, first: Psn) {
+        self.requester.start(first);
+        self.common.state = QpState::ReadyToSend;
+    }
+
+    /// Moves to Error, so that [`Self::complete`] flushes every request.
+    pub fn fail(&mut self) {
+        self.common.state = QpState::Error;
+    }
+
+    /// Makes a delayed ACK due now, before the queue pair goes away.
+    pub fn hurry(&mut self) {
+        self.responder.expire(NEVER);
+    }
+
+    /// Takes in one packet.
+    #[inline]
+    pub fn receive(&mut self, host: &mut impl Inbound, arrival: Arrival<'_>, now: u64) {
+        let (common, bth) = (&mut self.common, &arrival.headers.bth);
+        if common.state != QpState::ReadyToSend && !self.accepts_early_or_late(host, &arrival) {
+            return;
+        }
+        let common = &mut self.common;
+        common.counters.packets_received += 1;
+        common.counters.bytes_received += u64::from(arrival.payload_len);
+        // The top bit tells full from limited membership, and a full member may talk to both.
+        if bth.pkey | 0x8000 != DEFAULT_PKEY {
+            common.counters.dropped_wrong_key += 1;
+        } else if bth.opcode.service() == common.parameters.service() {
+            if arrival.congested {
+                self.on_congestion_mark(bth.opcode, now);
+            }
+            if bth.opcode.is_response() {
+                self.requester.on_response(&mut self.common, host, &arrival, now);
+            } else {
+                self.responder.on_request(&mut self.common, host, &arrival, now);
+            }
+        } else if bth.opcode == Opcode::CNP && common.parameters.qp_type != QpType::Ud {
+            common.counters.cnps_received += 1;
+            common.pacer.on_cnp(now);
+        } else {
+            common.counters.dropped_malformed += 1;
+        }
+    }
+
+    /// Whether a queue pair that is not ReadyToSend takes this packet.
+    #[cold]
+    fn accepts_early_or_late(&mut self, host: &mut impl Queues, arrival: &Arrival<'_>) -> bool {
+        let is_response = arrival.headers.bth.opcode.is_response();
+        if self.common.state == QpState::ReadyToReceive && !is_response {
+            if !core::mem::replace(&mut self.heard_from_peer, true)
+                && self.common.parameters.qp_type != QpType::Ud
+            {
+                host.raise(EventKind::ESTABLISHED);
+            }
+            return true;
+        }
+        if !is_response {
+            self.responder.repeat_refusal(arrival.headers.bth.psn);
+        }
+        self.common.counters.dropped_unknown_qp += 1;
+        false
+    }
+
+    #[cold]
+    fn on_congestion_mark(&mut self, opcode: Opcode, now: u64) {
+        self.common.counters.ecn_marks += 1;
+        // Slowing the peer would not thin out its ACKs, and a datagram's sender has no connection to slow.
+        let is_data = opcode.operation() != Operation::Acknowledge && opcode.service() != Service::Datagram;
+        if is_data && now >= self.next_cnp_at {
+            (self.cnp_due, self.next_cnp_at) = (true, now + CNP_INTERVAL);
+        }
+    }
+
+    /// Whether it has something to send other than a plain ACK.
+    #[inline]
+    pub fn wants_to_send(&mut self, host: &mut impl Queues) -> bool {
+        self.cnp_due || self.responder.is_urgent() || self.requester.has_unsent(&self.common, host)
+    }
+
+    /// Whether the peer waits for an ACK. The host may hold it back for a moment, to send it behind a reply.
+    #[inline]
+    pub fn owes_ack(&self) -> bool {
+        self.responder.owes_ack()
+    }
+
+    /// Sends what it can. Requests may add `allowance` to what is in flight, and pass it by at most one.
+    #[inline]
+    pub fn transmit(&mut self, host: &mut impl Outbound, allowance: Load, now: u64) -> Blocked {
+        if self.cnp_due && !self.send_cnp(host, now) {
+            return Blocked::Link;
+        }
+        let common = &mut self.common;
+        let answers = self.responder.send_answers(common, host, now);
+        let requests = self.requester.transmit(common, host, allowance, now);
+        // Last, where it delays nothing and can be the short final segment of a batch.
+        let acknowledgement = self.responder.send_acknowledgement(common, host, now);
+        self.paced = common.pacer.ready_at() > now && self.wants_to_send(host);
+        answers.max(requests).max(acknowledgement)
+    }
+
+    #[cold]
+    fn send_cnp(&mut self, host: &mut impl Outbound, now: u64) -> bool {
+        let mut headers = Headers::new(Opcode::CNP, self.common.parameters.remote_qpn, Psn::new(0));
+        headers.bth.becn = true;
+        self.cnp_due = self.common.send(host, &headers, Source::Nothing, now).is_err();
+        self.common.counters.cnps_sent += u64::from(!self.cnp_due);
+        !self.cnp_due
+    }
+
+    /// Reports the requests that have ended. Returns false if a completion queue is full: call it again later.
+    #[inline]
+    pub fn complete(&mut self, host: &mut impl Queues) -> bool {
+        self.requester.complete(&self.common, host) & self.responder.complete(&self.common, host)
+    }
+
+    /// What its requests have put on the way to the peer, or asked the peer to send.
+    #[inline]
+    pub fn in_flight(&self) -> Load {
+        if self.common.state == QpState::ReadyToSend { self.requester.in_flight() } else { Load::default() }
+    }
+
+    /// When to call [`Self::expire`].
+    #[inline]
+    pub fn deadline(&self) -> u64 {
+        let paced = if self.paced { self.common.pacer.ready_at() } else { NEVER };
+        self.requester.deadline(&self.common).min(self.responder.deadline()).min(paced)
+    }
+
+    /// Acts on the deadlines that have passed. Calling it early does no harm.
+    pub fn expire(&mut self, host: &mut impl Queues, now: u64) {
+        self.paced &= self.common.pacer.ready_at() > now;
+        self.responder.expire(now);
+        self.requester.expire(&mut self.common, host, now);
+    }
+}

@@ -1,0 +1,121 @@
+//! The half of a queue pair that turns send requests into packets, and answers into completions.
+//!
+//! Requests stay in the send queue, and three positions move through it in order:
+//! retired (reported to the program) ≤ acknowledged ≤ next to send. Going back N is moving `next` to `acked`.
+
+mod cursor;
+mod recovery;
+mod send;
+
+use cursor::Cursor;
+
+use super::Parameters;
+use super::host::{Queues, Work};
+use super::queue_pair::{Common, Load};
+use super::retry::Retry;
+use super::window::Window;
+use crate::types::{Completion, CompletionKind, Op, QpState, SendFlags, Status};
+use crate::wire::Psn;
+
+#[derive(Debug)]
+pub struct Requester {
+    /// The oldest request still in the send queue.
+    retired: u32,
+    /// The oldest packet that is not acknowledged.
+    acked: Cursor,
+    /// The next packet to send.
+    next: Cursor,
+    /// The first PSN that has never been sent.
+    frontier: Psn,
+    /// READ and atomic requests between `acked` and `next`.
+    fetches: u8,
+    /// The request that failed, and how.
+    failure: Option<(u32, Status)>,
+    window: Window,
+    retry: Retry,
+    /// Where and when an ACK was last asked for.
+    asked: (Cursor, u64),
+    /// Packets to send once more, out of turn, to make the responder say where it stands.
+    probes: [Option<Cursor>; 2],
+    /// The peer is silent or has no receive: keep one packet in flight until it takes one.
+    cautious: bool,
+    /// Send nothing until then, because the peer has no receive.
+    paused_until: Option<u64>,
+    /// After going back for a lost response: the latest PSN among the responses that overtook it.
+    overtaken_by: Option<Psn>,
+}
+
+impl Requester {
+    pub fn new(parameters: &Parameters, first_work: u32) -> Self {
+        let start = Cursor { index: first_work, ..Cursor::default() };
+        Self {
+            retired: first_work,
+            acked: start,
+            next: start,
+            frontier: start.psn,
+            fetches: 0,
+            failure: None,
+            window: Window::new(parameters.capacity.packets),
+            retry: Retry::default(),
+            asked: (start, 0),
+            probes: [None; 2],
+            cautious: false,
+            paused_until: None,
+            overtaken_by: None,
+        }
+    }
+
+    pub fn start(&mut self, first: Psn) {
+        self.acked.psn = first;
+        (self.next, self.asked.0, self.frontier) = (self.acked, self.acked, first);
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> Load {
+        self.next.since(&self.acked)
+    }
+
+    #[cold]
+    fn fail(&mut self, common: &mut Common, index: u32, status: Status) {
+        self.failure = Some((index, status));
+        common.state = QpState::Error;
+    }
+
+    /// Retires what is acknowledged and, in the error state, all the rest. Returns false if it must wait for room.
+    #[inline]
+    pub fn complete(&mut self, common: &Common, host: &mut impl Queues) -> bool {
+        while self.retired != self.acked.index || common.state == QpState::Error {
+            let Some(work) = host.work(self.retired) else { break };
+            let succeeded = self.retired != self.acked.index;
+            let status = match self.failure {
+                _ if succeeded => Status::SUCCESS,
+                Some((index, status)) if index == self.retired => status,
+                _ => Status::FLUSHED,
+            };
+            let reported = !succeeded || work.flags.contains(SendFlags::SIGNALED);
+            if !host.retire_work(reported.then(|| completion(&work, status, common.parameters.qpn)).as_ref())
+            {
+                return false;
+            }
+            self.retired = self.retired.wrapping_add(1);
+            if !succeeded {
+                self.failure.take_if(|(index, _)| *index == self.acked.index);
+                self.acked.index = self.retired;
+            }
+        }
+        true
+    }
+}
+
+#[inline]
+fn completion(work: &Work, status: Status, qpn: u32) -> Completion {
+    let kind = match work.op {
+        Op::WRITE | Op::WRITE_WITH_IMMEDIATE => CompletionKind::WRITE,
+        Op::READ => CompletionKind::READ,
+        Op::COMPARE_SWAP => CompletionKind::COMPARE_SWAP,
+        Op::FETCH_ADD => CompletionKind::FETCH_ADD,
+        _ => CompletionKind::SEND,
+    };
+    let length = if status == Status::SUCCESS { work.length } else { 0 };
+    Completion { id: work.id, status, kind, length, qpn, ..Completion::default() }
+}

@@ -1,0 +1,199 @@
+//! What a requester makes of answers and of silence.
+
+use super::{Cursor, Requester};
+use crate::transport::host::{Inbound, Queues, Sink};
+use crate::transport::queue_pair::Common;
+use crate::transport::retry::Verdict;
+use crate::transport::{Arrival, NEVER, Parameters};
+use crate::types::{Op, QpState, Status};
+use crate::wire::{Nak, Operation, Psn, Syndrome};
+
+/// After this many unanswered probes, what is in flight is written off, so that it stops taking up the room that
+/// other queue pairs to the same peer need.
+const PROBES_BEFORE_GOING_BACK: u8 = 3;
+
+impl Requester {
+    #[inline]
+    pub fn on_response(
+        &mut self,
+        common: &mut Common,
+        host: &mut impl Inbound,
+        arrival: &Arrival<'_>,
+        now: u64,
+    ) {
+        let (headers, oldest) = (arrival.headers, self.acked.psn);
+        let (psn, operation) = (headers.bth.psn, headers.bth.opcode.operation());
+        if psn.since(oldest) >= self.frontier.since(oldest) {
+            let counters = &mut common.counters;
+            *if psn.is_before(oldest) {
+                &mut counters.duplicates
+            } else {
+                &mut counters.dropped_out_of_sequence
+            } += 1;
+            return;
+        }
+        let syndrome = headers.aeth.syndrome;
+        let is_ack = matches!(syndrome, Syndrome::Ack(_));
+        if operation != Operation::Acknowledge && !is_ack || matches!(syndrome, Syndrome::Reserved(_)) {
+            common.counters.dropped_malformed += 1;
+            return;
+        }
+
+        // Every response acknowledges all that came before it, and an ACK its own PSN too.
+        let through = psn + u32::from(operation == Operation::Acknowledge && is_ack);
+        self.acked = walk(&common.parameters, host, self.acked, through);
+        let in_order = self.acked.psn == through;
+        self.catch_up(oldest, now);
+        match syndrome {
+            _ if !in_order => self.on_lost_response(common, psn),
+            Syndrome::Ack(_) if operation != Operation::Acknowledge => {
+                self.on_fetched(common, host, arrival, now)
+            }
+            Syndrome::ReceiverNotReady(timer_code) => self.on_not_ready(common, timer_code, now),
+            Syndrome::Nak(nak) => self.on_nak(common, nak),
+            _ => {}
+        }
+    }
+
+    /// Books the progress that `acked` has made since it stood at `oldest`.
+    #[inline]
+    fn catch_up(&mut self, oldest: Psn, now: u64) {
+        let count = self.acked.psn.since(oldest);
+        if count == 0 {
+            return;
+        }
+        // After going back, the answers to the first copies can still come.
+        if self.next.psn.since(oldest) <= count {
+            (self.next, self.fetches) = (self.acked, 0);
+        }
+        (self.cautious, self.paused_until, self.overtaken_by, self.probes) = (false, None, None, [None; 2]);
+        self.window.on_progress(count, self.acked.psn);
+        self.retry.on_progress(self.acked.psn, now);
+    }
+
+    /// Takes the READ response or atomic result that is next in line.
+    #[inline]
+    fn on_fetched(&mut self, common: &mut Common, host: &mut impl Inbound, arrival: &Arrival<'_>, now: u64) {
+        let (parameters, at) = (&common.parameters, self.acked);
+        let Some(work) = host.work(at.index) else { return };
+        let (length, sink) =
+            (at.length_of(parameters, &work, 1), Sink::Work { index: at.index, offset: at.offset });
+        let stored = match arrival.headers.bth.opcode.operation() {
+            Operation::ReadResponse if work.op == Op::READ && arrival.payload_len == length => {
+                host.store_payload(sink)
+            }
+            Operation::AtomicAcknowledge if work.op.is_atomic() => {
+                host.store_word(sink, arrival.headers.atomic)
+            }
+            _ => return self.fail(common, at.index, Status::BAD_RESPONSE),
+        };
+        if stored.is_err() {
+            return self.fail(common, at.index, Status::LOCAL_PROTECTION);
+        }
+        if length == at.rest_of_piece(parameters, &work) {
+            self.fetches = self.fetches.saturating_sub(1);
+        }
+        self.acked = at.after(parameters, &work, length);
+        self.catch_up(at.psn, now);
+    }
+
+    /// The responder is past a READ or atomic whose answer has not come.
+    #[cold]
+    fn on_lost_response(&mut self, common: &mut Common, psn: Psn) {
+        common.counters.dropped_out_of_sequence += 1;
+        // Rising PSNs are the rest of the same burst. A falling one means that the repeat has a gap too.
+        if self.overtaken_by.replace(psn).is_none_or(|latest| psn.is_before(latest)) {
+            self.on_loss();
+        }
+    }
+
+    #[cold]
+    fn on_nak(&mut self, common: &mut Common, nak: Nak) {
+        common.counters.naks_received += 1;
+        let status = match nak {
+            Nak::Sequence => return self.on_loss(),
+            Nak::InvalidRequest => Status::REMOTE_INVALID_REQUEST,
+            Nak::RemoteAccess => Status::REMOTE_ACCESS,
+            Nak::RemoteOperation => Status::REMOTE_OPERATION,
+            Nak::Other(_) => Status::BAD_RESPONSE,
+        };
+        self.fail(common, self.acked.index, status);
+    }
+
+    #[cold]
+    fn on_not_ready(&mut self, common: &mut Common, timer_code: u8, now: u64) {
+        common.counters.rnr_naks_received += 1;
+        if self.paused_until.is_some() {
+            return;
+        }
+        self.paused_until = self.retry.on_refusal(&common.parameters, timer_code, now);
+        match self.paused_until {
+            Some(_) => self.go_back(true),
+            None => self.fail(common, self.acked.index, Status::RNR_RETRY_EXCEEDED),
+        }
+    }
+
+    fn on_loss(&mut self) {
+        self.window.on_loss(self.frontier.since(self.acked.psn), self.frontier);
+        self.go_back(self.cautious);
+    }
+
+    fn go_back(&mut self, cautious: bool) {
+        (self.next, self.asked.0, self.fetches) = (self.acked, self.acked, 0);
+        (self.cautious, self.probes) = (cautious, [None; 2]);
+        self.retry.on_retransmit();
+    }
+
+    #[inline]
+    pub fn deadline(&self, common: &Common) -> u64 {
+        if common.state != QpState::ReadyToSend || self.acked.psn == self.frontier {
+            return NEVER;
+        }
+        self.paused_until.unwrap_or_else(|| self.retry.deadline(&common.parameters, self.window.is_shrunk()))
+    }
+
+    pub fn expire(&mut self, common: &mut Common, host: &mut impl Queues, now: u64) {
+        if now < self.deadline(common) || self.paused_until.take().is_some() {
+            return;
+        }
+        match self.retry.judge(&common.parameters, self.window.is_shrunk(), now) {
+            Verdict::Wait => {}
+            Verdict::Probe(count) => {
+                common.counters.probes += 1;
+                self.probe(&common.parameters, host, count);
+            }
+            Verdict::Retry => {
+                common.counters.timeouts += 1;
+                self.cautious = true;
+                self.on_loss();
+            }
+            Verdict::GiveUp => {
+                common.counters.timeouts += 1;
+                self.fail(common, self.acked.index, Status::RETRY_EXCEEDED);
+            }
+        }
+    }
+
+    /// Repeats the oldest and the newest packet in flight. The oldest frees a responder whose NAK was lost; the
+    /// newest draws an ACK for everything, or a NAK for the gap. Neither slows a sender whose peer is merely late.
+    fn probe(&mut self, parameters: &Parameters, host: &mut impl Queues, count: u8) {
+        self.overtaken_by = None;
+        if self.fetches > 0 || self.in_flight().packets == 0 || count >= PROBES_BEFORE_GOING_BACK {
+            // Only asking again brings back a lost answer.
+            return self.go_back(true);
+        }
+        let newest = walk(parameters, host, self.acked, self.next.psn - 1);
+        self.probes = [Some(self.acked), Some(newest).filter(|newest| newest.psn != self.acked.psn)];
+        self.retry.on_retransmit();
+    }
+}
+
+/// The position of `to`, or of the first READ or atomic before it: only its own answer gets past one.
+#[inline]
+fn walk(parameters: &Parameters, host: &mut impl Queues, mut at: Cursor, to: Psn) -> Cursor {
+    while at.psn != to {
+        let Some(work) = host.work(at.index).filter(|work| !work.op.fetches()) else { break };
+        at = at.after(parameters, &work, at.length_of(parameters, &work, to.since(at.psn)));
+    }
+    at
+}

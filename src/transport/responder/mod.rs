@@ -1,0 +1,266 @@
+//! The half of a queue pair that takes the peer's requests in sequence, and acknowledges or refuses them.
+
+mod answers;
+mod execute;
+
+use answers::{Answers, Content};
+use execute::{Executor, Refusal};
+
+use super::host::{Inbound, Outbound, Queues, Source};
+use super::queue_pair::Common;
+use super::{Arrival, Blocked, MAX_MESSAGE, MICROSECOND, NEVER, Parameters};
+use crate::types::{Access, EventKind, QpState, QpType};
+use crate::wire::{Aeth, Headers, Nak, Opcode, Operation, Psn, Syndrome};
+
+/// Packets that ask for no ACK get one after this much quiet, well before any requester would repeat them.
+const LAZY_ACK_DELAY: u64 = 100 * MICROSECOND;
+
+/// The acknowledgement that the peer has coming. One ACK covers everything before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Owed {
+    Nothing,
+    AckAt(u64),
+    Ack,
+    /// For the expected PSN.
+    Nak(Syndrome),
+}
+
+#[derive(Debug)]
+pub struct Responder {
+    expected: Psn,
+    /// Messages completed.
+    msn: u32,
+    owed: Owed,
+    /// Since the last NAK: the latest PSN that was dropped for not being the expected one.
+    skipped: Option<Psn>,
+    /// The NAK that ended the connection.
+    refused: Option<Nak>,
+    executor: Executor,
+    answers: Answers,
+}
+
+impl Responder {
+    pub fn new(parameters: &Parameters) -> Self {
+        Self {
+            expected: Psn::new(0),
+            msn: 0,
+            owed: Owed::Nothing,
+            skipped: None,
+            refused: None,
+            executor: Executor::default(),
+            answers: Answers::new(parameters),
+        }
+    }
+
+    pub fn start(&mut self, first: Psn) {
+        self.expected = first;
+    }
+
+    #[inline]
+    pub fn on_request(
+        &mut self,
+        common: &mut Common,
+        host: &mut impl Inbound,
+        arrival: &Arrival<'_>,
+        now: u64,
+    ) {
+        let bth = &arrival.headers.bth;
+        if common.parameters.qp_type != QpType::Rc {
+            return self.on_unreliable(common, host, arrival);
+        }
+        if bth.psn != self.expected {
+            return self.on_out_of_sequence(common, host, arrival.headers);
+        }
+        let outcome = if bth.opcode.has_payload() {
+            self.executor.deliver(&common.parameters, host, arrival).map(|()| {
+                self.expected += 1;
+                let asked = bth.ack_request || self.owed == Owed::Ack;
+                self.owed = if asked { Owed::Ack } else { Owed::AckAt(now + LAZY_ACK_DELAY) };
+            })
+        } else {
+            self.on_fetch(&common.parameters, host, arrival.headers)
+        };
+        match outcome {
+            Ok(()) => {
+                (self.skipped, self.msn) = (None, self.msn.wrapping_add(bth.opcode.position().ends().into()))
+            }
+            Err(refusal) => self.refuse(common, host, refusal),
+        }
+    }
+
+    fn on_fetch(
+        &mut self,
+        parameters: &Parameters,
+        host: &mut impl Inbound,
+        headers: &Headers,
+    ) -> Result<(), Refusal> {
+        if !self.answers.has_room(parameters) {
+            return Err(Refusal::Invalid);
+        }
+        let content = self.executor.fetch(parameters, host, headers)?;
+        self.answers.push(self.expected, content);
+        self.expected += parameters.packets_in(headers.reth.length);
+        // The answer acknowledges all before it.
+        self.owed = Owed::Nothing;
+        Ok(())
+    }
+
+    #[cold]
+    fn refuse(&mut self, common: &mut Common, host: &mut impl Queues, refusal: Refusal) {
+        let (nak, event) = match refusal {
+            Refusal::NotReady => {
+                self.owed = Owed::Nak(Syndrome::ReceiverNotReady(common.parameters.min_rnr_timer));
+                self.skipped = Some(self.expected);
+                return;
+            }
+            Refusal::Invalid => (Nak::InvalidRequest, Some(EventKind::QP_INVALID_REQUEST)),
+            Refusal::Access => (Nak::RemoteAccess, Some(EventKind::QP_ACCESS)),
+            // The receive's completion tells the program of these two.
+            Refusal::TooLong => (Nak::InvalidRequest, None),
+            Refusal::BadReceive => (Nak::RemoteOperation, None),
+        };
+        common.counters.dropped_access += u64::from(refusal == Refusal::Access);
+        common.counters.dropped_malformed += u64::from(refusal == Refusal::Invalid);
+        (self.owed, self.refused) = (Owed::Nak(Syndrome::Nak(nak)), Some(nak));
+        common.state = QpState::Error;
+        if let Some(event) = event {
+            host.raise(event);
+        }
+    }
+
+    /// If the NAK that ended the connection was lost, the peer still learns the cause and not just of a timeout.
+    pub fn repeat_refusal(&mut self, psn: Psn) {
+        if let Some(nak) = self.refused.filter(|_| !self.expected.is_before(psn)) {
+            self.owed = Owed::Nak(Syndrome::Nak(nak));
+        }
+    }
+
+    #[cold]
+    fn on_out_of_sequence(&mut self, common: &mut Common, host: &mut impl Inbound, headers: &Headers) {
+        let psn = headers.bth.psn;
+        if psn.is_before(self.expected) {
+            common.counters.duplicates += 1;
+            return self.on_duplicate(common, host, headers);
+        }
+        common.counters.dropped_out_of_sequence += 1;
+        // One NAK per burst. PSNs that stop rising are a new burst, which lacks the same packet or missed the NAK.
+        let new_burst = self.skipped.replace(psn).is_none_or(|latest| !latest.is_before(psn));
+        if new_burst && !matches!(self.owed, Owed::Nak(_)) {
+            self.owed = Owed::Nak(Syndrome::Nak(Nak::Sequence));
+        }
+    }
+
+    fn on_duplicate(&mut self, common: &mut Common, host: &mut impl Inbound, headers: &Headers) {
+        let (parameters, psn, range) = (&common.parameters, headers.bth.psn, headers.reth);
+        let content = match headers.bth.opcode.operation() {
+            Operation::ReadRequest => {
+                let was_asked = range.length <= MAX_MESSAGE
+                    && parameters.packets_in(range.length) <= self.expected.since(psn);
+                let allowed =
+                    was_asked && execute::authorise(parameters, host, &range, Access::REMOTE_READ).is_ok();
+                common.counters.dropped_access += u64::from(!allowed);
+                allowed.then_some(Content::Read { rest: range, starts: true })
+            }
+            Operation::CompareSwap | Operation::FetchAdd => self.answers.result_of(psn).map(Content::Atomic),
+            _ => {
+                if !matches!(self.owed, Owed::Nak(_)) {
+                    self.owed = Owed::Ack;
+                }
+                None
+            }
+        };
+        if let Some(content) = content {
+            self.answers.repeat(parameters, psn, content);
+        }
+    }
+
+    /// UC and UD: whatever is wrong with a packet, its message is dropped and the next one starts afresh.
+    fn on_unreliable(&mut self, common: &mut Common, host: &mut impl Inbound, arrival: &Arrival<'_>) {
+        let (parameters, counters, bth) = (&common.parameters, &mut common.counters, &arrival.headers.bth);
+        if parameters.qp_type == QpType::Ud && arrival.headers.deth.qkey != parameters.qkey {
+            counters.dropped_wrong_key += 1;
+            return;
+        }
+        let in_sequence = core::mem::replace(&mut self.expected, bth.psn + 1) == bth.psn;
+        let starts = bth.opcode.position().starts();
+        if starts || !in_sequence {
+            self.executor.abandon();
+        }
+        if !starts && !self.executor.is_mid_message() {
+            counters.dropped_out_of_sequence += 1;
+            return;
+        }
+        let Err(refusal) = self.executor.deliver(parameters, host, arrival) else { return };
+        self.executor.abandon();
+        match refusal {
+            Refusal::NotReady => counters.dropped_no_receive += 1,
+            Refusal::Invalid | Refusal::TooLong => counters.dropped_malformed += 1,
+            Refusal::Access => counters.dropped_access += 1,
+            Refusal::BadReceive => common.state = QpState::Error,
+        }
+    }
+
+    #[inline]
+    pub fn is_urgent(&self) -> bool {
+        !self.answers.is_empty() || matches!(self.owed, Owed::Nak(_))
+    }
+
+    #[inline]
+    pub fn owes_ack(&self) -> bool {
+        self.owed == Owed::Ack
+    }
+
+    #[inline]
+    pub fn send_answers(&mut self, common: &mut Common, host: &mut impl Outbound, now: u64) -> Blocked {
+        if self.answers.is_empty() {
+            return Blocked::Idle;
+        }
+        self.answers.send(common, host, self.msn, now).unwrap_or_else(|psn| {
+            self.expected = psn;
+            self.refuse(common, host, Refusal::Access);
+            Blocked::Idle
+        })
+    }
+
+    #[inline]
+    pub fn send_acknowledgement(
+        &mut self,
+        common: &mut Common,
+        host: &mut impl Outbound,
+        now: u64,
+    ) -> Blocked {
+        let (syndrome, psn) = match self.owed {
+            Owed::Nothing | Owed::AckAt(_) => return Blocked::Idle,
+            // Ahead of the answers, it would tell the requester that they were lost.
+            _ if !self.answers.is_empty() => return Blocked::Idle,
+            Owed::Ack => (Syndrome::ACK, self.expected - 1),
+            Owed::Nak(syndrome) => (syndrome, self.expected),
+        };
+        let mut headers = Headers::new(Opcode::ACKNOWLEDGE, common.parameters.remote_qpn, psn);
+        headers.aeth = Aeth { syndrome, msn: self.msn };
+        if common.send(host, &headers, Source::Nothing, now).is_err() {
+            return Blocked::Link;
+        }
+        self.owed = Owed::Nothing;
+        common.counters.naks_sent += u64::from(matches!(syndrome, Syndrome::Nak(_)));
+        common.counters.rnr_naks_sent += u64::from(matches!(syndrome, Syndrome::ReceiverNotReady(_)));
+        Blocked::Idle
+    }
+
+    #[inline]
+    pub fn complete(&mut self, common: &Common, host: &mut impl Queues) -> bool {
+        self.executor.report(host)
+            && (common.state != QpState::Error || self.executor.flush(&common.parameters, host))
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> u64 {
+        if let Owed::AckAt(deadline) = self.owed { deadline } else { NEVER }
+    }
+
+    pub fn expire(&mut self, now: u64) {
+        if matches!(self.owed, Owed::AckAt(deadline) if deadline <= now) {
+            self.owed = Owed::Ack;
+        }
+    }
+}
