@@ -30,6 +30,11 @@ impl Error {
         Self::new(libc::EOPNOTSUPP, message)
     }
 
+    /// `ENOMEM`: an allocation failed.
+    pub(crate) fn out_of_memory(what: &str) -> Self {
+        Self::new(libc::ENOMEM, format!("there is no memory for {what}; ask for less, or check `ulimit -v`"))
+    }
+
     /// A failed system call: "cannot `action`: the kernel's words".
     pub(crate) fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();

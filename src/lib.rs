@@ -6,11 +6,17 @@
 
 extern crate alloc;
 
+#[doc(hidden)]
+pub mod queue;
+#[doc(hidden)]
+pub mod transport;
 mod types;
 pub mod wire;
 
 #[cfg(feature = "std")]
 pub mod clock;
+#[cfg(feature = "std")]
+mod device;
 #[cfg(feature = "std")]
 mod error;
 #[cfg(feature = "std")]
@@ -21,6 +27,10 @@ mod memory;
 mod net;
 #[cfg(feature = "std")]
 mod options;
+#[cfg(feature = "std")]
+pub mod raw;
+#[cfg(feature = "std")]
+mod threads;
 
 #[cfg(feature = "std")]
 pub use error::{Error, PostError, Result};

@@ -3,6 +3,9 @@
 //! A packet here runs from the BTH to the end of the ICRC. The link adds what goes in front, and writes and
 //! checks the ICRC, because that depends on its IP header.
 
+pub mod ports;
+pub mod udp;
+
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 

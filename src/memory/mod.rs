@@ -1,7 +1,9 @@
 //! Arenas, registered regions, and the one place where a peer's address becomes a pointer.
 
 mod arena;
+mod regions;
 mod span;
 
 pub use arena::{Arena, Pages};
+pub use regions::{MAX_REGIONS, Reach, Region, Regions};
 pub use span::{Span, SpanMut};

@@ -7,7 +7,8 @@
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
 
@@ -18,6 +19,9 @@ unsafe fn opaque_copy(to: *mut u8, from: *const u8, length: usize) {
     // SAFETY: the static is never written, and the caller vouches for both ranges.
     unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), length) };
 }
+
+#[repr(C, packed)]
+struct Unaligned<T>(T);
 
 /// Readable bytes that stay mapped for `'a`.
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +58,14 @@ impl Span<'_> {
         Self { start: self.start.wrapping_add(offset), length, ..self }
     }
 
+    /// Copies as much of the span's start as fits `buffer`, and returns that part of it.
+    #[inline]
+    pub fn copy_start<const N: usize>(self, buffer: &mut [u8; N]) -> &[u8] {
+        let start = &mut buffer[..self.length.min(N)];
+        self.copy_to(start);
+        start
+    }
+
     /// Fills `to` from the start of the span, which must be long enough.
     #[inline]
     pub fn copy_to(self, to: &mut [u8]) {
@@ -84,13 +96,34 @@ impl<'a> SpanMut<'a> {
     }
 
     /// Like `fill_from`, but whoever sees the last byte with an acquiring load sees all the others too.
+    ///
+    /// An aligned word of 8 or 4 bytes at the end lands whole, as it does from a NIC, since programs spin on those.
     #[inline]
     pub fn fill_in_order(self, from: Span<'_>) {
-        let Some(last) = from.length.checked_sub(1) else { return };
-        self.fill_from(from.part(0, last));
-        let target = self.0.part(last, 1).start.cast_mut();
-        // SAFETY: both bytes are inside their spans, and a byte is always aligned.
-        unsafe { AtomicU8::from_ptr(target).store(from.start.add(last).read_volatile(), Ordering::Release) };
+        let end = self.0.part(from.length, 0).start;
+        let Some(width) =
+            [8, 4, 1].into_iter().find(|&width| width <= from.length && end.addr().is_multiple_of(width))
+        else {
+            return;
+        };
+        self.fill_from(from.part(0, from.length - width));
+        // SAFETY: the last `width` bytes are inside both spans, and aligned in this one.
+        unsafe {
+            let (to, from) = (end.sub(width).cast_mut(), from.start.add(from.length - width));
+            match width {
+                8 => AtomicU64::from_ptr(to.cast())
+                    .store(from.cast::<Unaligned<u64>>().read_volatile().0, Release),
+                4 => AtomicU32::from_ptr(to.cast())
+                    .store(from.cast::<Unaligned<u32>>().read_volatile().0, Release),
+                _ => AtomicU8::from_ptr(to).store(from.read_volatile(), Release),
+            }
+        }
+    }
+
+    /// Panics if the part is not inside the span.
+    #[inline]
+    pub fn part(self, offset: usize, length: usize) -> Self {
+        Self(self.0.part(offset, length))
     }
 
     /// The span as one word, if it is 8 aligned bytes.

@@ -126,6 +126,7 @@ impl From<Gid> for Address {
 
 impl From<&Endpoint> for Address {
     fn from(endpoint: &Endpoint) -> Self {
-        Self { gid: endpoint.gid, udp_port: endpoint.udp_port, lid: endpoint.lid, traffic_class: None }
+        let udp_port = if endpoint.udp_port == 0 { crate::wire::ROCE_PORT } else { endpoint.udp_port };
+        Self { gid: endpoint.gid, udp_port, lid: endpoint.lid, traffic_class: None }
     }
 }

@@ -83,13 +83,12 @@ impl SeedCache {
     }
 }
 
-/// Hashes in one pass, by masking the BTH in place for its duration.
+/// Hashes in one pass over the bytes as they are: the masking of the BTH is folded into the seed.
 #[inline]
-fn compute(seed: Seed, covered: &mut [u8]) -> u32 {
-    let variant = core::mem::replace(&mut covered[VARIANT_BTH_BYTE], 0xff);
-    let mut hasher = Hasher::new_with_initial(seed.0);
+fn compute(seed: Seed, covered: &[u8]) -> u32 {
+    let mut hasher =
+        Hasher::new_with_initial(seed.0 ^ MASKING_EFFECT[usize::from(!covered[VARIANT_BTH_BYTE])]);
     hasher.update(covered);
-    covered[VARIANT_BTH_BYTE] = variant;
     hasher.finalize()
 }
 
@@ -104,10 +103,10 @@ pub fn seal(seed: Seed, packet: &mut [u8]) {
 }
 
 /// How the ICRC that ends `packet` differs from the right one: 0 if it is right, `None` if there is no room for
-/// one. The packet is left as it was.
+/// one.
 #[inline]
-pub fn mismatch(seed: Seed, packet: &mut [u8]) -> Option<u32> {
-    let (covered, icrc) = packet.split_last_chunk_mut()?;
+pub fn mismatch(seed: Seed, packet: &[u8]) -> Option<u32> {
+    let (covered, icrc) = packet.split_last_chunk()?;
     (covered.len() >= super::BTH_LEN).then(|| compute(seed, covered) ^ u32::from_le_bytes(*icrc))
 }
 
@@ -154,6 +153,16 @@ static ID_EFFECT: [[u32; 256]; 2] = {
     table
 };
 
+/// The change of seed that stands for each change of the BTH's variant byte, one word further on.
+static MASKING_EFFECT: [u32; 256] = {
+    let (mut table, mut byte) = ([0; 256], 0);
+    while byte < 256 {
+        table[byte] = multiply(byte as u32, REWIND_WORDS[VARIANT_BTH_BYTE / 4]);
+        byte += 1;
+    }
+    table
+};
+
 /// Entry n is x^(-32 n): multiplying by it undoes the hashing of n words.
 static REWIND_WORDS: [u32; (ID_TO_BTH + MAX_PACKET_LEN) / 4] = {
     let (mut table, mut power, mut bit) = ([0; _], ONE, 0);
@@ -185,9 +194,18 @@ mod tests {
     fn an_id_can_be_applied_and_solved_at_every_length() {
         for packet_len in (16..=MAX_PACKET_LEN).step_by(4) {
             let id = (packet_len as u16).wrapping_mul(40503);
-            let (seed, mut packet) = sealed(id, packet_len);
-            assert_eq!(mismatch(seed.with_id(id), &mut packet), Some(0));
-            assert_eq!(solve_id(mismatch(seed, &mut packet).unwrap(), packet_len), Some(id));
+            let (seed, packet) = sealed(id, packet_len);
+            assert_eq!(mismatch(seed.with_id(id), &packet), Some(0));
+            assert_eq!(solve_id(mismatch(seed, &packet).unwrap(), packet_len), Some(id));
+        }
+    }
+
+    #[test]
+    fn switches_may_change_the_variant_byte() {
+        let (seed, mut packet) = sealed(0, 80);
+        for byte in 0..=255 {
+            packet[VARIANT_BTH_BYTE] = byte;
+            assert_eq!(mismatch(seed, &packet), Some(0));
         }
     }
 
@@ -196,7 +214,7 @@ mod tests {
         let (seed, mut packet) = sealed(0, 80);
         for bit in (0..80 * 8).filter(|bit| bit / 8 != VARIANT_BTH_BYTE) {
             packet[bit / 8] ^= 1 << (bit % 8);
-            assert_eq!(solve_id(mismatch(seed, &mut packet).unwrap(), 80), None, "bit {bit}");
+            assert_eq!(solve_id(mismatch(seed, &packet).unwrap(), 80), None, "bit {bit}");
             packet[bit / 8] ^= 1 << (bit % 8);
         }
     }

@@ -1,0 +1,3 @@
+//! The back ends beneath the raw API.
+
+pub mod soft;

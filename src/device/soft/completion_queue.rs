@@ -1,0 +1,124 @@
+//! The program's end of a completion queue.
+
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::engine::{Arming, Completions};
+use super::posting::OneAtATime;
+use super::shared::Shared;
+use super::signal::Signal;
+use crate::error::{Error, Result};
+use crate::queue::{Consumer, ring};
+use crate::types::{Completion, CqConfig};
+
+#[derive(Clone)]
+pub struct CompletionQueue(Arc<Inner>);
+
+struct Inner {
+    device: Arc<Shared>,
+    key: usize,
+    depth: u32,
+    completions: OneAtATime<Consumer<Completion>>,
+    signal: Option<Arc<Signal>>,
+    /// It was armed, and no event has been taken since, so the program may be asleep.
+    slept_on: AtomicBool,
+}
+
+impl CompletionQueue {
+    pub(super) fn new(device: Arc<Shared>, config: &CqConfig) -> Result<Self> {
+        if config.events && device.progress.is_none() {
+            return Err(Error::unsupported(
+                "completion events need the progress thread; leave out `progress=off`",
+            ));
+        }
+        let signal = config.events.then(Signal::new).transpose()?.map(Arc::new);
+        let (producer, consumer) =
+            ring(config.depth, 0).ok_or_else(|| Error::out_of_memory("the completion queue"))?;
+        let completions = Completions::new(producer, signal.clone(), config.timestamps);
+        let key = device.driver.control(|engine| engine.core.resources.completion_queues.insert(completions));
+        let completions = OneAtATime::new(consumer);
+        Ok(Self(Arc::new(Inner {
+            device,
+            key,
+            depth: config.depth,
+            completions,
+            signal,
+            slept_on: AtomicBool::new(false),
+        })))
+    }
+
+    /// Its place in the engine of `device`, if it belongs to that one.
+    pub(super) fn key_in(&self, device: &Arc<Shared>) -> Result<usize> {
+        match Arc::ptr_eq(&self.0.device, device) {
+            true => Ok(self.0.key),
+            false => Err(Error::invalid("the completion queue belongs to another device")),
+        }
+    }
+
+    /// # Safety
+    /// No other thread may be polling this queue.
+    #[inline]
+    pub unsafe fn poll(&self, out: &mut [MaybeUninit<Completion>]) -> usize {
+        // SAFETY: the caller is the only poller.
+        let completions = unsafe { self.0.completions.get() };
+        // Packets are taken in only as fast as the program takes completions, and so reposts its receives.
+        if completions.available() == 0 {
+            self.0.device.driver.poll();
+        }
+        out.iter_mut().map_while(|slot| completions.pop().map(|completion| slot.write(completion))).count()
+    }
+
+    pub fn depth(&self) -> u32 {
+        self.0.depth
+    }
+
+    pub fn arm(&self, solicited_only: bool) -> Result<()> {
+        let (Some(_), Some(progress)) = (&self.0.signal, &self.0.device.progress) else {
+            return Err(Error::invalid(
+                "this completion queue has no event descriptor; create it with `events`",
+            ));
+        };
+        let arming = if solicited_only { Arming::Solicited } else { Arming::Any };
+        self.0
+            .device
+            .driver
+            .control(|engine| engine.core.resources.completion_queues[self.0.key].arm(arming));
+        if !self.0.slept_on.swap(true, Ordering::Relaxed) {
+            progress.set_sleeping(true);
+        }
+        Ok(())
+    }
+
+    pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.0.signal.as_deref().map(Signal::as_fd)
+    }
+
+    pub fn take_event(&self) -> Result<bool> {
+        let taken = self.0.signal.as_deref().is_some_and(Signal::take);
+        if taken {
+            self.0.wake();
+        }
+        Ok(taken)
+    }
+}
+
+impl Inner {
+    fn wake(&self) {
+        if let Some(progress) =
+            self.device.progress.as_ref().filter(|_| self.slept_on.swap(false, Ordering::Relaxed))
+        {
+            progress.set_sleeping(false);
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.wake();
+        self.device.driver.control(|engine| engine.core.resources.completion_queues.remove(self.key));
+    }
+}

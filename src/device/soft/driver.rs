@@ -1,0 +1,219 @@
+//! Who runs the engine, and when.
+//!
+//! Whoever wins the claim runs it: normally the program's own thread, inside a post or a poll. A poster that loses
+//! leaves a note, and the holder sends on its behalf before it goes, so no request is stranded and nobody waits.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+use std::thread;
+use std::time::Duration;
+
+use crossbeam_utils::CachePadded;
+
+use super::engine::{Acks, Engine, Flush};
+use super::numbering;
+use super::signal::Signal;
+use crate::error::Result;
+use crate::queue::{Claim, Claimed, ReadySet};
+use crate::transport::NEVER;
+
+/// After a poll, this many posts go out at once: enough for the usual data, flag and doorbell.
+const EAGER_POSTS: u32 = 4;
+/// A program that made this many posts between its last two polls is streaming, and gets only one.
+const STREAMING_POSTS: u32 = 8;
+/// Held posts are turned into packets when they weigh this much. A request weighs its bytes, plus `REQUEST_WEIGHT`.
+const BATCH_WEIGHT: u32 = 64 * 1024;
+const REQUEST_WEIGHT: u32 = 2048;
+/// A poller that loses this often in a row probably shares its core with the holder, and lets it run.
+const LOSSES_BEFORE_YIELDING: u32 = 64;
+
+/// What the progress thread is waiting for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Watch {
+    /// Its next tick, because the program is polling.
+    Clock,
+    /// Packets, or its next tick.
+    Link,
+    /// Packets, with no tick: it has to be woken for anything else.
+    Parked,
+}
+
+/// Hints about the program's habits. Races between threads only blur them.
+#[derive(Default)]
+struct Habits {
+    polled: AtomicBool,
+    posts: AtomicU32,
+    streaming: AtomicBool,
+    held_weight: AtomicU32,
+    losses: AtomicU32,
+}
+
+pub struct Driver {
+    engine: CachePadded<Claim<Engine>>,
+    ready: ReadySet,
+    habits: Habits,
+    /// There is a progress thread, so work may be left for later.
+    has_stand_in: bool,
+    holds_posts: bool,
+    watch: AtomicU8,
+    /// Wakes the progress thread.
+    pub alarm: Signal,
+}
+
+impl Driver {
+    pub fn new(engine: Engine, has_stand_in: bool) -> Result<Self> {
+        Ok(Self {
+            holds_posts: has_stand_in && engine.gains_from_batching(),
+            engine: CachePadded::new(Claim::new(engine)),
+            ready: ReadySet::new(numbering::TABLE_LEN),
+            habits: Habits::default(),
+            has_stand_in,
+            watch: AtomicU8::new(Watch::Clock as u8),
+            alarm: Signal::new()?,
+        })
+    }
+
+    /// Sees to `requests` new requests, with `bytes` in all, in the send queue of the queue pair at `index`.
+    #[inline]
+    pub fn posted(&self, index: u32, requests: u32, bytes: u32) {
+        if !self.holds_posts {
+            return self.send(index, Flush::All);
+        }
+        let habits = &self.habits;
+        let earlier = habits.posts.load(Relaxed);
+        habits.posts.store(earlier.saturating_add(1), Relaxed);
+        if earlier < if habits.streaming.load(Relaxed) { 1 } else { EAGER_POSTS } {
+            return self.send(index, Flush::All);
+        }
+        let weight =
+            habits.held_weight.load(Relaxed).saturating_add(bytes).saturating_add(requests * REQUEST_WEIGHT);
+        habits.held_weight.store(if weight < BATCH_WEIGHT { weight } else { 0 }, Relaxed);
+        if weight < BATCH_WEIGHT {
+            self.ready.mark(index);
+            self.unpark();
+        } else {
+            self.send(index, Flush::FullBatches);
+        }
+    }
+
+    /// Gives the queue pair at `index` a turn, on this thread or on the one that holds the claim.
+    #[inline]
+    pub fn send(&self, index: u32, flush: Flush) {
+        let claimed = self.engine.try_take().map(|mut engine| {
+            engine.core.activate(index);
+            engine
+        });
+        let claimed = claimed.or_else(|| {
+            self.ready.mark(index);
+            self.engine.take_or_leave_note()
+        });
+        if let Some(mut engine) = claimed {
+            engine.send(&self.ready, flush);
+            self.leave(engine);
+        }
+    }
+
+    /// One round of sending, receiving and timers on the program's thread, unless another thread is at it.
+    #[inline]
+    pub fn poll(&self) {
+        let habits = &self.habits;
+        habits.polled.store(true, Relaxed);
+        let Some(mut engine) = self.engine.try_take() else { return self.lose() };
+        habits.losses.store(0, Relaxed);
+        self.end_burst();
+        engine.run(&self.ready, if self.has_stand_in { Acks::MayWait } else { Acks::AtOnce });
+        self.leave(engine);
+    }
+
+    #[cold]
+    fn lose(&self) {
+        if self.habits.losses.fetch_add(1, Relaxed) % LOSSES_BEFORE_YIELDING == LOSSES_BEFORE_YIELDING - 1 {
+            thread::yield_now();
+        }
+    }
+
+    #[inline]
+    fn end_burst(&self) {
+        let (habits, posts) = (&self.habits, self.habits.posts.load(Relaxed));
+        if posts != 0 {
+            habits.streaming.store(posts >= STREAMING_POSTS, Relaxed);
+            habits.posts.store(0, Relaxed);
+            habits.held_weight.store(0, Relaxed);
+        }
+    }
+
+    /// Waits for the claim and applies `change`. What was posted before goes out first.
+    pub fn control<R>(&self, change: impl FnOnce(&mut Engine) -> R) -> R {
+        let mut pauses = 0;
+        let mut engine = self.engine.wait(|| {
+            pauses += 1;
+            // Yielding alone would never let a holder of lower priority run.
+            if pauses < 100 { thread::yield_now() } else { thread::sleep(Duration::from_micros(50)) }
+        });
+        engine.send(&self.ready, Flush::All);
+        let result = change(&mut engine);
+        engine.send(&self.ready, Flush::All);
+        self.leave(engine);
+        result
+    }
+
+    /// Releases the claim, after serving those who left a note.
+    #[inline]
+    fn leave<'a>(&'a self, mut engine: Claimed<'a, Engine>) {
+        loop {
+            if self.watch.load(Relaxed) == Watch::Parked as u8 && engine.next_deadline() != NEVER {
+                self.unpark();
+            }
+            let Some(again) = engine.release().then(|| self.engine.take_or_leave_note()).flatten() else {
+                return;
+            };
+            engine = again;
+            engine.send(&self.ready, Flush::All);
+        }
+    }
+
+    #[inline]
+    fn unpark(&self) {
+        self.wake_from(Watch::Parked);
+    }
+
+    /// Wakes the progress thread if it is waiting in this way.
+    #[inline]
+    pub fn wake_from(&self, watch: Watch) {
+        if self.watch.load(SeqCst) == watch as u8 && self.watch.swap(Watch::Link as u8, SeqCst) == watch as u8
+        {
+            self.alarm.raise();
+        }
+    }
+
+    /// Whether the program has polled since the last call.
+    pub fn take_polled(&self) -> bool {
+        self.habits.polled.swap(false, Relaxed)
+    }
+
+    pub fn set_watch(&self, watch: Watch) {
+        self.watch.store(watch as u8, SeqCst);
+    }
+
+    /// One round on the progress thread, which will then wait as `watch` says. `None` if the claim is taken.
+    pub fn stand_in(&self, watch: Watch) -> Option<Round> {
+        self.set_watch(Watch::Link);
+        let mut engine = self.engine.try_take()?;
+        self.end_burst();
+        let received = engine.run(&self.ready, Acks::Overdue);
+        let mut deadline = if received || !engine.prepare_to_sleep() { 0 } else { engine.next_deadline() };
+        // A poster marks and then looks at `watch`; this sets `watch` and then looks for marks. One sees the other.
+        self.set_watch(watch);
+        if engine.release() || !self.ready.is_empty() {
+            deadline = 0;
+        }
+        Some(Round { received, deadline })
+    }
+}
+
+/// What a round on the progress thread found.
+pub struct Round {
+    pub received: bool,
+    /// When the next is due, even if no packet comes.
+    pub deadline: u64,
+}

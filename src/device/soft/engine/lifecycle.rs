@@ -1,0 +1,244 @@
+//! Creating, modifying and destroying queue pairs.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use super::pair::{Ends, Pair, Path, ReceiveSource, Standing};
+use super::{Core, Engine, Flush};
+use crate::device::soft::numbering::{self, MANAGEMENT, ORDINARY};
+use crate::error::{Error, Result};
+use crate::transport::{self, MAX_READ_DEPTH, Parameters};
+use crate::types::{Counters, QpAttributes, QpState, QpType};
+use crate::wire::Psn;
+
+impl Core {
+    fn pair(&mut self, index: u32) -> &mut Pair {
+        self.pairs[index as usize].as_mut().expect("a queue pair lives as long as its handle")
+    }
+
+    /// Adds a queue pair in Reset, and returns its number.
+    pub fn add_pair(
+        &mut self,
+        mut parameters: Parameters,
+        mut ends: Ends,
+        state: Arc<AtomicU8>,
+        is_management: bool,
+    ) -> Result<u32> {
+        let is_free = |index: &u32| self.pairs[*index as usize].is_none();
+        let index = if is_management {
+            Some(MANAGEMENT)
+                .filter(is_free)
+                .ok_or_else(|| Error::new(libc::EBUSY, "queue pair 1 exists already"))?
+        } else {
+            let mut in_turn = ((self.last_index + 1).max(ORDINARY.start)..ORDINARY.end).chain(ORDINARY);
+            let full = || {
+                format!("this device's max_qps is {}; destroy some, or open another device", ORDINARY.len())
+            };
+            self.last_index = in_turn.find(is_free).ok_or_else(|| Error::new(libc::ENOMEM, full()))?;
+            self.last_index
+        };
+        let qpn = numbering::qpn(self.local.port(), index);
+        (parameters.qpn, ends.qpn) = (qpn, qpn);
+        let transport = transport::QueuePair::new(parameters, 0);
+        let pair = Pair {
+            transport,
+            ends,
+            standing: Standing::default(),
+            published_state: state,
+            connected_to: None,
+        };
+        self.pairs[index as usize] = Some(Box::new(pair));
+        Ok(qpn)
+    }
+
+    /// Takes a queue pair off every list, and cuts it from its peer.
+    fn detach(&mut self, index: u32) {
+        let Standing { active, stalled, share } = std::mem::take(&mut self.pair(index).standing);
+        for (listed, list) in [(active, &mut self.active), (stalled, &mut self.stalled)] {
+            if listed {
+                list.retain(|&other| other != index);
+            }
+        }
+        self.timers.cancel(index);
+        let called = share.and_then(|share| self.peers.leave(index, share));
+        self.grant(called);
+    }
+
+    fn reset(&mut self, index: u32) {
+        self.detach(index);
+        let pair = self.pair(index);
+        while pair.ends.pop_send() {}
+        if let ReceiveSource::Own(receives) = &mut pair.ends.receives {
+            while receives.ring.pop().is_some() {}
+        }
+        let counters = *pair.transport.counters();
+        pair.transport = transport::QueuePair::new(*pair.transport.parameters(), pair.ends.sends.head());
+        *pair.transport.counters() = counters;
+        (pair.ends.path, pair.connected_to) = (None, None);
+    }
+
+    pub fn attributes(&mut self, index: u32) -> QpAttributes {
+        let pair = self.pair(index);
+        let (parameters, connected_to) = (pair.transport.parameters(), pair.connected_to);
+        QpAttributes {
+            state: Some(pair.transport.state()),
+            access: Some(parameters.access),
+            qkey: Some(parameters.qkey),
+            destination: connected_to.map(|(address, _)| address),
+            remote_qpn: connected_to.map(|_| parameters.remote_qpn),
+            recv_psn: connected_to.map(|(_, psn)| psn),
+            mtu: (connected_to.is_some() || parameters.qp_type == QpType::Ud).then_some(parameters.mtu),
+            send_psn: None,
+            timeout: Some(parameters.timeout),
+            retry_count: Some(parameters.retry_count),
+            rnr_retry: Some(parameters.rnr_retry),
+            min_rnr_timer: Some(parameters.min_rnr_timer),
+            initiator_depth: Some(parameters.initiator_depth),
+            responder_depth: Some(parameters.responder_depth),
+        }
+    }
+
+    pub fn pair_counters(&mut self, index: u32) -> Counters {
+        *self.pair(index).transport.counters()
+    }
+
+    pub(super) fn counters(&mut self) -> Counters {
+        let mut total = Counters { events_lost: self.resources.events.lost, ..self.counters };
+        self.pairs.iter_mut().flatten().for_each(|pair| total += pair.transport.counters());
+        total
+    }
+}
+
+impl Engine {
+    /// Sends the ACK that a queue pair has been holding back, so that its peer's last request completes.
+    fn take_leave(&mut self, index: u32) {
+        self.core.pair(index).transport.hurry();
+        self.core.activate(index);
+        self.transmit(Flush::All);
+    }
+
+    pub fn remove_pair(&mut self, index: u32) -> impl Sized + use<> {
+        self.take_leave(index);
+        self.core.detach(index);
+        let counters = self.core.pair_counters(index);
+        self.core.counters += &counters;
+        self.core.pairs[index as usize].take()
+    }
+
+    /// Applies all of `changes` or none. `path` is the way to their destination.
+    pub fn modify(
+        &mut self,
+        index: u32,
+        changes: &QpAttributes,
+        path: Option<Path>,
+        first_psn: Psn,
+    ) -> Result<()> {
+        let transport = &mut self.core.pair(index).transport;
+        let (from, qp_type) = (transport.state(), transport.parameters().qp_type);
+        let to = changes.state.unwrap_or(from);
+        check_transition(qp_type, from, to, changes)?;
+        check_values(changes, path.as_ref())?;
+        apply(changes, transport.parameters_mut());
+        match to {
+            QpState::Init => transport.initialise(),
+            QpState::ReadyToSend if from != to => transport.start_sending(first_psn),
+            QpState::ReadyToReceive if from != to => {
+                let psn = Psn::new(changes.recv_psn.unwrap_or(0));
+                transport.start_receiving(psn);
+                let share =
+                    path.filter(|_| qp_type == QpType::Rc).map(|path| self.core.peers.join(path.route.peer));
+                let pair = self.core.pair(index);
+                (pair.ends.path, pair.standing.share) = (path, share);
+                pair.connected_to = changes.destination.map(|address| (address, psn.get()));
+            }
+            QpState::ReadyToReceive | QpState::ReadyToSend => {}
+            QpState::Error => {
+                transport.fail();
+                self.take_leave(index);
+            }
+            QpState::Reset => {
+                self.take_leave(index);
+                self.core.reset(index);
+            }
+        }
+        self.core.pair(index).published_state.store(to as u8, Ordering::Relaxed);
+        Ok(())
+    }
+}
+
+fn check_transition(qp_type: QpType, from: QpState, to: QpState, changes: &QpAttributes) -> Result<()> {
+    use QpState::{Error as Failed, Init, ReadyToReceive, ReadyToSend, Reset};
+    let stays = changes.state.is_none() || from == to && to != ReadyToReceive;
+    if !stays
+        && !matches!(
+            (from, to),
+            (_, Reset | Failed) | (Reset, Init) | (Init, ReadyToReceive) | (ReadyToReceive, ReadyToSend)
+        )
+    {
+        return Err(Error::invalid(format!(
+            "a queue pair cannot go from {from:?} to {to:?}; the order is Reset, Init, ReadyToReceive, ReadyToSend"
+        )));
+    }
+    let connects = qp_type != QpType::Ud && (from, to) == (Init, ReadyToReceive);
+    let connection = [
+        ("destination", changes.destination.is_some()),
+        ("remote_qpn", changes.remote_qpn.is_some()),
+        ("recv_psn", changes.recv_psn.is_some()),
+        ("mtu", changes.mtu.is_some()),
+    ];
+    let wrong: Vec<_> =
+        connection.iter().filter(|(_, given)| *given != connects).map(|(name, _)| *name).collect();
+    if !wrong.is_empty() {
+        return Err(Error::invalid(match connects {
+            true => format!("going from Init to ReadyToReceive needs {}", wrong.join(", ")),
+            false => {
+                format!("{} can be set only when RC or UC goes from Init to ReadyToReceive", wrong.join(", "))
+            }
+        }));
+    }
+    if changes.send_psn.is_some() && from as u8 >= ReadyToSend as u8 {
+        return Err(Error::invalid(
+            "send_psn cannot change once a queue pair is ReadyToSend; reset it first",
+        ));
+    }
+    Ok(())
+}
+
+fn check_values(changes: &QpAttributes, path: Option<&Path>) -> Result<()> {
+    if let Some(qpn) = changes.remote_qpn.filter(|&qpn| qpn > Psn::MAX) {
+        return Err(Error::invalid(format!("remote_qpn is {qpn:#x}, and a queue pair number has 24 bits")));
+    }
+    if let Some(depth) =
+        changes.initiator_depth.max(changes.responder_depth).filter(|&depth| depth > MAX_READ_DEPTH)
+    {
+        return Err(Error::invalid(format!(
+            "a read depth is {depth}, and this device's max_read_depth is {MAX_READ_DEPTH}"
+        )));
+    }
+    match (changes.mtu, path) {
+        (Some(mtu), Some(Path { route, .. })) if mtu > route.mtu => Err(Error::invalid(format!(
+            "the path MTU is {mtu}, and the route to {} carries only {}; use that on both sides, or raise the network's MTU",
+            route.peer.ip(),
+            route.mtu
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn apply(changes: &QpAttributes, parameters: &mut Parameters) {
+    macro_rules! set {
+        ($($field:ident),*) => { $(parameters.$field = changes.$field.unwrap_or(parameters.$field);)* };
+    }
+    set!(
+        access,
+        qkey,
+        remote_qpn,
+        mtu,
+        timeout,
+        retry_count,
+        rnr_retry,
+        min_rnr_timer,
+        initiator_depth,
+        responder_depth
+    );
+}

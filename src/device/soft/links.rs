@@ -1,0 +1,33 @@
+//! The choice of link. It is made at open and matched once per run, so no packet pays for it.
+
+use crate::error::{Error, Result};
+use crate::link::{Opened, udp};
+use crate::options::DeviceName;
+
+pub enum AnyLink {
+    Udp(udp::Udp),
+}
+
+/// Evaluates `$body` with `$link` bound to the concrete link.
+macro_rules! with_link {
+    ($any:expr, |$link:ident| $body:expr) => {
+        match $any {
+            $crate::device::soft::links::AnyLink::Udp($link) => $body,
+        }
+    };
+}
+pub(super) use with_link;
+
+pub fn open(name: &mut DeviceName, traffic_class: u8) -> Result<Opened<AnyLink>> {
+    fn wrap<L>(opened: Opened<L>, variant: fn(L) -> AnyLink) -> Opened<AnyLink> {
+        Opened { link: variant(opened.link), control: opened.control, properties: opened.properties }
+    }
+    let (target, options) = (name.target.as_str(), &mut name.options);
+    match name.kind.as_str() {
+        "udp" => Ok(wrap(udp::open(target, options, traffic_class)?, AnyLink::Udp)),
+        kind => Err(Error::new(
+            libc::ENODEV,
+            format!("{kind:?} is no kind of device; use udp:IP, xdp:IFNAME, shm:NAME, verbs:DEVICE or auto"),
+        )),
+    }
+}

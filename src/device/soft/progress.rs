@@ -1,0 +1,194 @@
+//! The thread that serves peers while the program is away.
+//!
+//! While the program polls, the thread only wakes once a tick to see that it still does: watching the link from the
+//! same core would preempt it at every packet. Once a tick passes with no poll, or while the program sleeps on a
+//! completion event, the thread watches the link. After a whole tick with nothing to do, it stops ticking.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::driver::{Driver, Watch};
+use crate::clock;
+use crate::error::{Error, Result};
+use crate::link::Control;
+use crate::options::Options;
+use crate::transport::NEVER;
+
+/// A program that polls and then spins on memory needs the thread again and again. Each time that it is needed
+/// within this many ticks of standing back, it stays twice as long, up to the longest stay.
+const RELAPSE_TICKS: u32 = 3;
+const LONGEST_STAY_TICKS: u64 = 128;
+/// How long to keep away after finding the claim taken.
+const BACK_OFF: u64 = 50_000;
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    tick: u64,
+    cpu: Option<usize>,
+}
+
+impl Settings {
+    /// `None` if the thread is switched off.
+    pub fn take(options: &mut Options) -> Result<Option<Self>> {
+        let enabled = options.switch("progress")?.unwrap_or(true);
+        let cpu = options.number("progress_cpu", 0..=1023)?;
+        let tick = options.number("takeover_us", 10..=100_000u64)?.unwrap_or(1000) * 1000;
+        Ok(enabled.then_some(Self { tick, cpu }))
+    }
+}
+
+#[derive(Default)]
+struct Orders {
+    stop: AtomicBool,
+    /// Completion queues that can be slept on.
+    sleepers: AtomicU32,
+}
+
+pub struct ProgressThread {
+    driver: Arc<Driver>,
+    orders: Arc<Orders>,
+    thread: Option<JoinHandle<()>>,
+    process: u32,
+}
+
+impl ProgressThread {
+    pub fn start(settings: Settings, driver: Arc<Driver>, control: Arc<dyn Control>) -> Result<Self> {
+        let orders = Arc::new(Orders::default());
+        let stand_in =
+            StandIn { tick: settings.tick, driver: driver.clone(), control, orders: orders.clone() };
+        let (report, pinned) = mpsc::sync_channel(1);
+        let thread = crate::threads::spawn("adverb-progress", move || {
+            let _ = report.send(
+                settings.cpu.is_none_or(|id| core_affinity::set_for_current(core_affinity::CoreId { id })),
+            );
+            // The default slack of 50 µs would blur pacing.
+            let _ = rustix::thread::set_current_timer_slack(1000.try_into().ok());
+            stand_in.run();
+        })?;
+        let started = Self { driver, orders, thread: Some(thread), process: std::process::id() };
+        match (pinned.recv(), settings.cpu) {
+            (Ok(false), Some(cpu)) => {
+                Err(Error::invalid(format!("progress_cpu={cpu} is no CPU that this process may use")))
+            }
+            _ => Ok(started),
+        }
+    }
+
+    /// Says that the program may sleep until an event, or has woken.
+    pub fn set_sleeping(&self, sleeping: bool) {
+        if sleeping {
+            self.orders.sleepers.fetch_add(1, Ordering::SeqCst);
+            self.driver.wake_from(Watch::Clock);
+        } else {
+            self.orders.sleepers.fetch_sub(1, Ordering::SeqCst);
+        }
+    }
+}
+
+impl Drop for ProgressThread {
+    fn drop(&mut self) {
+        // A forked child has the handle but not the thread, and shares the alarm with its parent.
+        if std::process::id() != self.process {
+            return std::mem::forget(self.thread.take());
+        }
+        self.orders.stop.store(true, Ordering::Release);
+        self.driver.alarm.raise();
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+struct StandIn {
+    tick: u64,
+    driver: Arc<Driver>,
+    control: Arc<dyn Control>,
+    orders: Arc<Orders>,
+}
+
+impl StandIn {
+    fn run(&self) {
+        let mut stay_ticks = 1;
+        while !self.must_stop() {
+            self.serve(stay_ticks * self.tick);
+            let ticks = self.stand_back();
+            stay_ticks = if ticks <= RELAPSE_TICKS { (2 * stay_ticks).min(LONGEST_STAY_TICKS) } else { 1 };
+        }
+    }
+
+    fn must_stop(&self) -> bool {
+        self.orders.stop.load(Ordering::Acquire)
+    }
+
+    fn has_sleepers(&self) -> bool {
+        self.orders.sleepers.load(Ordering::SeqCst) != 0
+    }
+
+    /// Does nothing for as long as the program polls in every tick, and returns how many ticks that was.
+    fn stand_back(&self) -> u32 {
+        self.driver.set_watch(Watch::Clock);
+        let mut ticks = 0;
+        while !self.must_stop() && !self.has_sleepers() {
+            self.sleep(self.tick, None);
+            ticks += 1;
+            if !self.driver.take_polled() {
+                break;
+            }
+        }
+        ticks
+    }
+
+    /// Runs the engine until the program turns out to be polling. That is looked at once every `stay`.
+    fn serve(&self, stay: u64) {
+        let mut now = clock::now();
+        let (mut review_at, mut busy_at) = (now + stay, now);
+        while !self.must_stop() {
+            if now >= review_at {
+                if self.driver.take_polled() && !self.has_sleepers() {
+                    return;
+                }
+                review_at = now + stay;
+            }
+            let parks = now >= busy_at + self.tick;
+            let round = self.driver.stand_in(if parks { Watch::Parked } else { Watch::Link });
+            now = clock::now();
+            let disturbed = match round {
+                None => {
+                    self.sleep(BACK_OFF.min(self.tick), None);
+                    true
+                }
+                Some(round) if round.deadline <= now => round.received,
+                Some(round) => {
+                    let wake_at = if parks { round.deadline } else { round.deadline.min(now + self.tick) };
+                    self.sleep(
+                        if wake_at == NEVER { NEVER } else { wake_at - now },
+                        Some(self.control.wakeup()),
+                    )
+                }
+            };
+            now = clock::now();
+            if disturbed {
+                busy_at = now;
+            }
+        }
+    }
+
+    /// Sleeps for `time`, and returns true if the alarm or `link` cut that short.
+    fn sleep(&self, time: u64, link: Option<BorrowedFd<'_>>) -> bool {
+        let alarm = self.driver.alarm.as_fd();
+        let mut watched =
+            [alarm, link.unwrap_or(alarm)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let timeout = Timespec::try_from(Duration::from_nanos(time)).ok().filter(|_| time != NEVER);
+        let Ok(ready) = poll(&mut watched[..1 + usize::from(link.is_some())], timeout.as_ref()) else {
+            thread::sleep(Duration::from_nanos(BACK_OFF));
+            return true;
+        };
+        if !watched[0].revents().is_empty() {
+            self.driver.alarm.take();
+        }
+        ready > 0
+    }
+}

@@ -1,0 +1,104 @@
+//! Protection domains, regions and address handles.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use super::posting::Destination;
+use super::shared::Shared;
+use super::{CompletionQueue, QueuePair, SharedReceiveQueue};
+use crate::error::Result;
+use crate::memory::Region;
+use crate::types::{Access, Address, QpConfig, QpType, SrqConfig};
+use crate::wire::ROCE_PORT;
+
+#[derive(Clone)]
+pub struct ProtectionDomain {
+    device: Arc<Shared>,
+    number: u64,
+}
+
+impl ProtectionDomain {
+    pub(super) fn new(device: Arc<Shared>) -> Self {
+        Self { number: device.serial(), device }
+    }
+
+    /// # Safety
+    /// The memory must stay mapped, and writable if `access` allows any writing, until the region is dropped.
+    pub unsafe fn register(
+        &self,
+        start: *mut u8,
+        length: usize,
+        address: u64,
+        access: Access,
+    ) -> Result<MemoryRegion> {
+        // SAFETY: dropping the handle takes the region out of the table.
+        let region = unsafe { Region::new(start, length, address, self.number, access) };
+        let key = self.device.driver.control(|engine| engine.core.resources.regions.insert(region))?;
+        Ok(MemoryRegion { device: self.device.clone(), key })
+    }
+
+    /// Creates a queue pair in Reset.
+    pub fn create_qp(
+        &self,
+        config: &QpConfig,
+        send_cq: &CompletionQueue,
+        recv_cq: &CompletionQueue,
+        srq: Option<&SharedReceiveQueue>,
+    ) -> Result<QueuePair> {
+        QueuePair::new(self.device.clone(), self.number, config, [send_cq, recv_cq], srq, false)
+    }
+
+    /// Creates the UD queue pair with number 1, which connection requests go to, in Reset.
+    pub fn create_management_qp(
+        &self,
+        config: &QpConfig,
+        send_cq: &CompletionQueue,
+        recv_cq: &CompletionQueue,
+    ) -> Result<QueuePair> {
+        let config = QpConfig { qp_type: QpType::Ud, ..*config };
+        QueuePair::new(self.device.clone(), self.number, &config, [send_cq, recv_cq], None, true)
+    }
+
+    pub fn create_srq(&self, config: &SrqConfig) -> Result<SharedReceiveQueue> {
+        SharedReceiveQueue::new(self.device.clone(), self.number, config)
+    }
+
+    pub fn create_address_handle(&self, address: &Address) -> Result<AddressHandle> {
+        let port_follows_qpn = address.udp_port == 0;
+        let path = self.device.path(address, if port_follows_qpn { ROCE_PORT } else { address.udp_port })?;
+        let destination = Destination { path, port_follows_qpn, device: Arc::as_ptr(&self.device).addr() };
+        Ok(AddressHandle { destination: Arc::new(destination), _device: self.device.clone() })
+    }
+}
+
+pub struct MemoryRegion {
+    device: Arc<Shared>,
+    key: u32,
+}
+
+impl MemoryRegion {
+    pub fn key(&self) -> u32 {
+        self.key
+    }
+}
+
+impl Drop for MemoryRegion {
+    fn drop(&mut self) {
+        self.device.driver.control(|engine| engine.core.resources.regions.remove(self.key));
+    }
+}
+
+pub struct AddressHandle {
+    /// Not a `Box`, whose moves would invalidate the pointer.
+    destination: Arc<Destination>,
+    _device: Arc<Shared>,
+}
+
+impl AddressHandle {
+    #[inline]
+    pub fn as_ptr(&self) -> *const c_void {
+        Arc::as_ptr(&self.destination).cast()
+    }
+}

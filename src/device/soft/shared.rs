@@ -1,0 +1,129 @@
+//! What all handles of one software device share. The last of them to go closes it.
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::driver::Driver;
+use super::engine::{Engine, Path};
+use super::progress::{self, ProgressThread};
+use super::signal::Signal;
+use super::{links, numbering};
+use crate::error::{Error, Result};
+use crate::link::{Control, Opened, Properties};
+use crate::memory::MAX_REGIONS;
+use crate::options::DeviceName;
+use crate::transport::{Load, MAX_MESSAGE, MAX_READ_DEPTH};
+use crate::types::{Address, Capabilities, DeviceInfo, DeviceKind, Limits, LinkLayer};
+use crate::wire::ROCE_PORT;
+use crate::wire::ip::{ECN_CAPABLE, ECN_MASK};
+
+const LIMITS: Limits = Limits {
+    max_message: MAX_MESSAGE,
+    max_qps: numbering::ORDINARY.end - numbering::ORDINARY.start,
+    max_queue_depth: 1 << 16,
+    max_cq_depth: 1 << 22,
+    max_sges: 16,
+    max_inline: 1024,
+    max_regions: MAX_REGIONS,
+    max_read_depth: MAX_READ_DEPTH as u32,
+};
+
+pub struct Shared {
+    pub info: DeviceInfo,
+    /// What a peer is taken to hold.
+    pub capacity: Load,
+    pub driver: Arc<Driver>,
+    pub event_signal: Arc<Signal>,
+    pub progress: Option<ProgressThread>,
+    control: Arc<dyn Control>,
+    traffic_class: u8,
+    secret: RandomState,
+    serial: AtomicU64,
+}
+
+impl Shared {
+    pub fn open(mut name: DeviceName) -> Result<Self> {
+        let traffic_class = name.options.number("dscp", 0..=63u8)?.unwrap_or(0) << 2 | ECN_CAPABLE;
+        let is_mtu = |mtu: &u32| *mtu >= 256 && mtu.is_power_of_two();
+        let mtu_cap = name
+            .options
+            .take_with("mtu", "256, 512, 1024, 2048 or 4096", |text| text.parse().ok().filter(is_mtu))?;
+        let settings = progress::Settings::take(&mut name.options)?;
+        let Opened { link, control, properties } = links::open(&mut name, traffic_class)?;
+        name.options.finish()?;
+
+        let capacity = Load { packets: properties.capacity.packets, bytes: properties.capacity.bytes };
+        let (control, event_signal) = (Arc::<dyn Control>::from(control), Arc::new(Signal::new()?));
+        let engine = Engine::new(link, properties.local, capacity, event_signal.clone());
+        let driver = Arc::new(Driver::new(engine, settings.is_some())?);
+        let progress = settings
+            .map(|settings| ProgressThread::start(settings, driver.clone(), control.clone()))
+            .transpose()?;
+        Ok(Self {
+            info: describe(properties, mtu_cap),
+            capacity,
+            driver,
+            event_signal,
+            progress,
+            control,
+            traffic_class,
+            secret: RandomState::new(),
+            serial: AtomicU64::new(0),
+        })
+    }
+
+    /// A number that this device has not given out before.
+    pub fn serial(&self) -> u64 {
+        self.serial.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// A number that nobody outside can predict.
+    pub fn random(&self) -> u32 {
+        self.secret.hash_one(self.serial()) as u32
+    }
+
+    /// The way to `address`, at `port`. This may block, so it is never called under the claim.
+    pub fn path(&self, address: &Address, port: u16) -> Result<Path> {
+        let ip = address.gid.ip();
+        if ip.is_unspecified() || ip.is_multicast() {
+            let error = Error::invalid(format!("the peer's GID is {ip}, which is no host's address"));
+            return Err(error.cure("RoCE is addressed by GID, so the peer must send its own"));
+        }
+        let traffic_class =
+            address.traffic_class.map_or(self.traffic_class, |class| class & !ECN_MASK | ECN_CAPABLE);
+        Ok(Path { route: self.control.route(SocketAddr::new(ip, port))?, traffic_class })
+    }
+
+    /// Fails if this device cannot hear from a peer that sends only to port 4791.
+    pub fn check_foreign_peer(&self) -> Result<()> {
+        if matches!(self.info.udp_port, 0 | ROCE_PORT) {
+            return Ok(());
+        }
+        let message = format!(
+            "the peer is a NIC or Soft-RoCE, which sends only to UDP port {ROCE_PORT}, and this device has port {} \
+             because another on {} came first; close that one (see `ss -ulpn`), or use another IP address",
+            self.info.udp_port, self.info.gid
+        );
+        Err(Error::new(libc::EADDRINUSE, message))
+    }
+}
+
+fn describe(properties: Properties, mtu_cap: Option<u32>) -> DeviceInfo {
+    let is_local = properties.kind == DeviceKind::Shm;
+    DeviceInfo {
+        name: properties.name,
+        description: properties.description,
+        interface: properties.interface,
+        kind: properties.kind,
+        link_layer: if is_local { LinkLayer::SharedMemory } else { LinkLayer::RoceV2 },
+        gid: properties.local.ip().into(),
+        udp_port: if is_local { 0 } else { properties.local.port() },
+        lid: 0,
+        mtu: properties.mtu.min(mtu_cap.unwrap_or(u32::MAX)),
+        capabilities: Capabilities::all()
+            - if is_local { Capabilities::CONNECTION_MANAGER } else { Capabilities::empty() },
+        limits: LIMITS,
+    }
+}

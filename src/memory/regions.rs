@@ -1,0 +1,182 @@
+//! Registered regions by key. This is the one place where an address from a request or a peer becomes a pointer.
+
+#![allow(unsafe_code)]
+
+use std::hash::{BuildHasher, RandomState};
+
+use super::{Span, SpanMut};
+use crate::error::{Error, Result};
+use crate::types::Access;
+
+pub const MAX_REGIONS: u32 = 1 << 20;
+const WRITING: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE).union(Access::REMOTE_ATOMIC);
+
+/// Memory that may be reached, and by whom.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    start: *mut u8,
+    length: u64,
+    address: u64,
+    domain: u64,
+    access: Access,
+}
+
+// SAFETY: the pointer is only ever used through spans, which any thread may copy from and to.
+unsafe impl Send for Region {}
+
+impl Region {
+    /// `length` bytes at `start`, which requests in `domain` call `address`.
+    ///
+    /// # Safety
+    /// While the region is in a table, the bytes must stay mapped, and writable if `access` allows any writing.
+    pub unsafe fn new(start: *mut u8, length: usize, address: u64, domain: u64, access: Access) -> Self {
+        Self { start, length: length as u64, address, domain, access }
+    }
+}
+
+/// A range that someone wants to reach.
+#[derive(Clone, Copy, Debug)]
+pub struct Reach {
+    pub domain: u64,
+    pub key: u32,
+    pub address: u64,
+    pub length: u32,
+}
+
+/// Every key is 32 unpredictable bits, drawn until its low bits name a free slot. A lookup is therefore one probe,
+/// and doubling the table cannot make two keys collide.
+pub struct Regions {
+    slots: Vec<Option<(u32, Region)>>,
+    count: u32,
+    secret: RandomState,
+    draws: u64,
+}
+
+impl Default for Regions {
+    fn default() -> Self {
+        Self { slots: vec![None; 16], count: 0, secret: RandomState::new(), draws: 0 }
+    }
+}
+
+impl Regions {
+    /// Adds a region, and returns its key.
+    pub fn insert(&mut self, region: Region) -> Result<u32> {
+        if self.count == MAX_REGIONS {
+            let message =
+                format!("this device's max_regions is {MAX_REGIONS}; register fewer, larger regions");
+            return Err(Error::new(libc::ENOMEM, message));
+        }
+        if self.count as usize * 2 >= self.slots.len() {
+            self.grow()?;
+        }
+        loop {
+            self.draws += 1;
+            let key = self.secret.hash_one(self.draws) as u32;
+            let slot = self.slot(key);
+            if key != 0 && self.slots[slot].is_none() {
+                (self.slots[slot], self.count) = (Some((key, region)), self.count + 1);
+                return Ok(key);
+            }
+        }
+    }
+
+    fn grow(&mut self) -> Result<()> {
+        let old_len = self.slots.len();
+        self.slots.try_reserve_exact(old_len).map_err(|_| Error::out_of_memory("the table of regions"))?;
+        self.slots.resize(2 * old_len, None);
+        for slot in 0..old_len {
+            if let Some((key, _)) = self.slots[slot] {
+                let moved = self.slot(key);
+                self.slots.swap(slot, moved);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, key: u32) {
+        let slot = self.slot(key);
+        self.count -= u32::from(self.slots[slot].take_if(|(held, _)| *held == key).is_some());
+    }
+
+    #[inline]
+    fn slot(&self, key: u32) -> usize {
+        key as usize & (self.slots.len() - 1)
+    }
+
+    #[inline]
+    fn locate(&self, reach: Reach, access: Access) -> Option<*mut u8> {
+        let (key, region) = self.slots[self.slot(reach.key)].as_ref()?;
+        let offset = reach.address.checked_sub(region.address)?;
+        let inside = offset <= region.length && u64::from(reach.length) <= region.length - offset;
+        let allowed = *key == reach.key && region.domain == reach.domain && region.access.contains(access);
+        (inside && allowed).then(|| region.start.wrapping_add(offset as usize))
+    }
+
+    /// The range, if key, domain and bounds are right and the region has `access`.
+    #[inline]
+    pub fn readable(&self, reach: Reach, access: Access) -> Option<Span<'_>> {
+        // SAFETY: the range is inside a region, which stays mapped until `remove` can borrow the table.
+        self.locate(reach, access).map(|start| unsafe { Span::new(start, reach.length as usize) })
+    }
+
+    /// Like `readable`, for an `access` that allows writing.
+    #[inline]
+    pub fn writable(&self, reach: Reach, access: Access) -> Option<SpanMut<'_>> {
+        let start = self.locate(reach, access).filter(|_| access.intersects(WRITING))?;
+        // SAFETY: as in `readable`, and a region with such a right is writable.
+        Some(unsafe { SpanMut::new(start, reach.length as usize) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    static BYTES: [u8; 100] = [7; 100];
+
+    fn region() -> Region {
+        // SAFETY: a static stays mapped, and no right allows writing.
+        unsafe { Region::new(BYTES.as_ptr().cast_mut(), BYTES.len(), 5000, 1, Access::REMOTE_READ) }
+    }
+
+    #[test]
+    fn key_domain_bounds_and_rights_are_each_checked() {
+        let mut regions = Regions::default();
+        let key = regions.insert(region()).unwrap();
+        let whole = Reach { domain: 1, key, address: 5000, length: 100 };
+        assert!(regions.readable(whole, Access::REMOTE_READ).is_some());
+        for wrong in [
+            Reach { key: key ^ 1 << 31, ..whole },
+            Reach { domain: 2, ..whole },
+            Reach { address: 4999, length: 1, ..whole },
+            Reach { address: 5001, ..whole },
+            Reach { address: u64::MAX, length: 5010, ..whole },
+            Reach { length: u32::MAX, ..whole },
+        ] {
+            assert!(regions.readable(wrong, Access::REMOTE_READ).is_none(), "{wrong:?}");
+        }
+        assert!(regions.writable(whole, Access::REMOTE_WRITE).is_none());
+        assert!(regions.writable(whole, Access::REMOTE_READ).is_none());
+        regions.remove(key);
+        assert!(regions.readable(whole, Access::REMOTE_READ).is_none());
+    }
+
+    #[test]
+    fn keys_survive_growth_and_use_all_their_bits() {
+        let mut regions = Regions::default();
+        let keys: Vec<u32> = (0..10_000).map(|_| regions.insert(region()).unwrap()).collect();
+        for &key in &keys {
+            assert!(
+                regions
+                    .readable(Reach { domain: 1, key, address: 5000, length: 1 }, Access::empty())
+                    .is_some()
+            );
+        }
+        for bit in 0..32 {
+            assert!(
+                (4500..5500).contains(&keys.iter().filter(|&key| key >> bit & 1 == 1).count()),
+                "bit {bit}"
+            );
+        }
+    }
+}

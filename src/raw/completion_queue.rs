@@ -1,0 +1,57 @@
+//! Completion queues.
+
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+
+use crate::device::soft;
+use crate::error::Result;
+use crate::types::Completion;
+
+/// Where requests report their end. Clones share it.
+///
+/// On a software device it cannot overflow: while it is full, requests wait to complete.
+#[derive(Clone)]
+pub struct CompletionQueue(pub(super) soft::CompletionQueue);
+
+impl CompletionQueue {
+    /// Moves completions into the start of `out`, and returns how many. It never blocks.
+    ///
+    /// # Safety
+    /// No other thread may be polling this queue.
+    #[inline]
+    pub unsafe fn poll(&self, out: &mut [Completion]) -> Result<usize> {
+        // SAFETY: the layouts are the same, and only whole completions are written.
+        unsafe { self.poll_uninit(&mut *(std::ptr::from_mut(out) as *mut [MaybeUninit<Completion>])) }
+    }
+
+    /// Like [`Self::poll`], for a buffer that need not be initialised.
+    ///
+    /// # Safety
+    /// No other thread may be polling this queue.
+    #[inline]
+    pub unsafe fn poll_uninit(&self, out: &mut [MaybeUninit<Completion>]) -> Result<usize> {
+        // SAFETY: the caller's promise is the same.
+        Ok(unsafe { self.0.poll(out) })
+    }
+
+    /// The completions that it holds, which may be more than were asked for.
+    pub fn depth(&self) -> u32 {
+        self.0.depth()
+    }
+
+    /// Asks for one event on [`Self::event_fd`] at the next completion; with `solicited_only`, at the next failure
+    /// or solicited receive. Poll again after arming, since earlier completions raise none.
+    pub fn arm(&self, solicited_only: bool) -> Result<()> {
+        self.0.arm(solicited_only)
+    }
+
+    /// The descriptor that is readable while an event waits, if the queue was created with `events`.
+    pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.0.event_fd()
+    }
+
+    /// Takes one event if there is any, without blocking.
+    pub fn take_event(&self) -> Result<bool> {
+        self.0.take_event()
+    }
+}

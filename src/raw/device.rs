@@ -1,0 +1,69 @@
+//! Opening a device, and what belongs to it as a whole.
+
+use std::os::fd::BorrowedFd;
+
+use super::{CompletionQueue, ProtectionDomain, within};
+use crate::device::soft;
+use crate::error::{Error, Result};
+use crate::options::DeviceName;
+use crate::types::{Counters, CqConfig, DeviceInfo, Event};
+
+/// An open RDMA device. Clones share it.
+#[derive(Clone)]
+pub struct Device(pub(super) soft::Device);
+
+impl Device {
+    /// Opens `udp:IP`, `udp:IFNAME`, `udp:SUBNET`, `xdp:IFNAME`, `shm:NAME`, `verbs:DEVICE` or `auto`, with options
+    /// as `,key=value`. A name that is empty or holds only options extends `ADVERB_DEVICE`, or else `auto`.
+    pub fn open(name: &str) -> Result<Self> {
+        soft::Device::open(DeviceName::parse(name)?).map(Self)
+    }
+
+    /// What it is and what it can do.
+    pub fn info(&self) -> &DeviceInfo {
+        self.0.info()
+    }
+
+    /// Creates a protection domain. A queue pair reaches only the regions of its own.
+    pub fn create_pd(&self) -> Result<ProtectionDomain> {
+        Ok(ProtectionDomain { device: self.clone(), inner: self.0.create_pd() })
+    }
+
+    /// Creates a completion queue.
+    pub fn create_cq(&self, config: &CqConfig) -> Result<CompletionQueue> {
+        if config.depth == 0 {
+            return Err(Error::invalid("a completion queue needs a depth of at least 1"));
+        }
+        within(
+            "the completion queue's depth",
+            config.depth,
+            "max_cq_depth",
+            self.info().limits.max_cq_depth,
+        )?;
+        self.0.create_cq(config).map(CompletionQueue)
+    }
+
+    /// Sends, receives and retransmits what is due, without blocking.
+    ///
+    /// Polling does this too. Call it while spinning on memory that a peer will write, so as not to wait for the
+    /// progress thread. On hardware it does nothing.
+    #[inline]
+    pub fn progress(&self) {
+        self.0.progress();
+    }
+
+    /// Totals for the device and all its queue pairs, past and present.
+    pub fn counters(&self) -> Result<Counters> {
+        Ok(self.0.counters())
+    }
+
+    /// A descriptor that is readable while [`Self::next_event`] has something.
+    pub fn event_fd(&self) -> BorrowedFd<'_> {
+        self.0.event_fd()
+    }
+
+    /// Takes the oldest asynchronous event, without blocking.
+    pub fn next_event(&self) -> Result<Option<Event>> {
+        Ok(self.0.next_event())
+    }
+}

@@ -1,0 +1,32 @@
+//! The verbs-shaped API that the safe API, the C ABI and the drop-in stand on.
+//!
+//! Every handle is `Send` and `Sync`, keeps its parents alive, and destroys its object when the last owner is
+//! dropped. Three things are left to the caller, and make the calls that rely on them `unsafe`:
+//!
+//! - registered memory stays mapped, and is not behind a Rust reference while a request or a peer may touch it;
+//! - the pointers inside a request are valid while it is being posted;
+//! - each send queue, receive queue and completion queue is used by one thread at a time.
+
+#![allow(unsafe_code)]
+
+mod completion_queue;
+mod device;
+mod protection_domain;
+mod queue_pair;
+mod shared_receive_queue;
+
+pub use completion_queue::CompletionQueue;
+pub use device::Device;
+pub use protection_domain::{AddressHandle, MemoryRegion, ProtectionDomain};
+pub use queue_pair::{QpQueues, QueuePair};
+pub use shared_receive_queue::SharedReceiveQueue;
+
+use crate::error::{Error, Result};
+
+/// Refuses a value past a device's limit, by the limit's name.
+fn within(what: &str, value: u32, limit_name: &str, limit: u32) -> Result<()> {
+    if value <= limit {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("{what} is {value}, and this device's {limit_name} is {limit}")))
+}

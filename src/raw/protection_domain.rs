@@ -1,0 +1,137 @@
+//! Protection domains, with their regions and address handles.
+
+use std::ffi::c_void;
+
+use super::{Device, QpQueues, QueuePair, SharedReceiveQueue, within};
+use crate::device::soft;
+use crate::error::{Error, Result};
+use crate::types::{Access, Address, QpConfig, Sge, SrqConfig};
+
+/// A set of regions and the queue pairs that may reach them. Clones share it.
+#[derive(Clone)]
+pub struct ProtectionDomain {
+    pub(super) device: Device,
+    pub(super) inner: soft::ProtectionDomain,
+}
+
+impl ProtectionDomain {
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Registers `length` bytes at `start`. A software device touches and pins none of them.
+    ///
+    /// # Safety
+    /// The memory must stay mapped, and writable if `access` allows any writing, until the region is dropped.
+    /// No Rust reference may cover bytes that a request or a peer may be changing.
+    pub unsafe fn register(&self, start: *mut u8, length: usize, access: Access) -> Result<MemoryRegion> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.register_at(start, length, start as u64, access) }
+    }
+
+    /// Like [`Self::register`], but requests and peers call the first byte `address`.
+    ///
+    /// # Safety
+    /// As for [`Self::register`].
+    pub unsafe fn register_at(
+        &self,
+        start: *mut u8,
+        length: usize,
+        address: u64,
+        access: Access,
+    ) -> Result<MemoryRegion> {
+        if start.is_null() && length != 0 {
+            return Err(Error::invalid("cannot register memory at a null pointer"));
+        }
+        if start.addr().checked_add(length).is_none() || address.checked_add(length as u64).is_none() {
+            return Err(Error::invalid(format!(
+                "a region of {length} bytes runs past the end of the address space"
+            )));
+        }
+        if !Access::all().contains(access) {
+            return Err(Error::invalid(format!("the access flags {:#x} hold an unknown bit", access.bits())));
+        }
+        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+            && !access.contains(Access::LOCAL_WRITE)
+        {
+            return Err(Error::invalid("a region with REMOTE_WRITE or REMOTE_ATOMIC needs LOCAL_WRITE too"));
+        }
+        // SAFETY: the caller keeps the memory mapped until the region is dropped.
+        let inner = unsafe { self.inner.register(start, length, address, access) }?;
+        Ok(MemoryRegion { address, length, lkey: inner.key(), rkey: inner.key(), _inner: inner })
+    }
+
+    /// Creates a queue pair. RC and UC start in Init, so receives can be posted before connecting; UD is ready.
+    pub fn create_qp(&self, config: &QpConfig, queues: QpQueues<'_>) -> Result<QueuePair> {
+        QueuePair::new(self, config, queues)
+    }
+
+    /// Creates a receive queue that several queue pairs can share.
+    pub fn create_srq(&self, config: &SrqConfig) -> Result<SharedReceiveQueue> {
+        let limits = &self.device.info().limits;
+        if config.depth == 0 {
+            return Err(Error::invalid("a shared receive queue needs a depth of at least 1"));
+        }
+        within("the shared receive queue's depth", config.depth, "max_queue_depth", limits.max_queue_depth)?;
+        within("max_sges", config.max_sges, "max_sges", limits.max_sges)?;
+        self.inner.create_srq(config).map(SharedReceiveQueue)
+    }
+
+    /// Finds the way to a peer for UD sends.
+    pub fn create_address_handle(&self, address: &Address) -> Result<AddressHandle> {
+        self.inner.create_address_handle(address).map(AddressHandle)
+    }
+}
+
+/// Registered memory. Once it is dropped, no request or peer touches that memory again.
+pub struct MemoryRegion {
+    _inner: soft::MemoryRegion,
+    address: u64,
+    length: usize,
+    lkey: u32,
+    rkey: u32,
+}
+
+impl MemoryRegion {
+    /// What requests and peers call its first byte.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.length
+    }
+
+    /// The key for local scatter/gather entries.
+    #[inline]
+    pub fn lkey(&self) -> u32 {
+        self.lkey
+    }
+
+    /// The key to give to peers.
+    #[inline]
+    pub fn rkey(&self) -> u32 {
+        self.rkey
+    }
+
+    /// The scatter/gather entry for `length` bytes at `offset`. Its bounds are checked when it is used.
+    #[inline]
+    pub fn sge(&self, offset: usize, length: u32) -> Sge {
+        Sge { address: self.address.wrapping_add(offset as u64), length, lkey: self.lkey }
+    }
+}
+
+/// The way to a peer, for UD sends. On hardware it must outlive the requests that name it.
+pub struct AddressHandle(soft::AddressHandle);
+
+impl AddressHandle {
+    /// The value for [`SendRequest::address_handle`](crate::SendRequest::address_handle). Moving the handle keeps it valid.
+    #[inline]
+    pub fn as_ptr(&self) -> *const c_void {
+        self.0.as_ptr()
+    }
+}

@@ -1,0 +1,182 @@
+//! Queue pairs.
+
+use std::net::IpAddr;
+
+use super::{CompletionQueue, ProtectionDomain, SharedReceiveQueue, within};
+use crate::device::soft;
+use crate::error::{Error, PostError, Result};
+use crate::types::{Counters, Endpoint, QpAttributes, QpConfig, QpState, QpType, RecvRequest, SendRequest};
+
+/// The queues that a queue pair is tied to.
+#[derive(Clone, Copy)]
+pub struct QpQueues<'a> {
+    /// Where send requests complete.
+    pub send_cq: &'a CompletionQueue,
+    /// Where receives complete.
+    pub recv_cq: &'a CompletionQueue,
+    /// Where receives come from, if not from a queue of its own.
+    pub srq: Option<&'a SharedReceiveQueue>,
+}
+
+impl<'a> From<&'a CompletionQueue> for QpQueues<'a> {
+    fn from(cq: &'a CompletionQueue) -> Self {
+        Self { send_cq: cq, recv_cq: cq, srq: None }
+    }
+}
+
+/// A send queue and a receive queue. Dropping it discards what is outstanding, with no completion.
+pub struct QueuePair {
+    pub(super) inner: soft::QueuePair,
+}
+
+impl QueuePair {
+    pub(super) fn new(pd: &ProtectionDomain, config: &QpConfig, queues: QpQueues<'_>) -> Result<Self> {
+        let limits = &pd.device.info().limits;
+        within("send_depth", config.send_depth, "max_queue_depth", limits.max_queue_depth)?;
+        within("max_send_sges", config.max_send_sges, "max_sges", limits.max_sges)?;
+        within("max_inline", config.max_inline, "max_inline", limits.max_inline)?;
+        if queues.srq.is_none() {
+            within("recv_depth", config.recv_depth, "max_queue_depth", limits.max_queue_depth)?;
+            within("max_recv_sges", config.max_recv_sges, "max_sges", limits.max_sges)?;
+        }
+        check_timers(config.timeout, config.retry_count, config.rnr_retry, config.min_rnr_timer)?;
+        if config.mtu != 0 {
+            check_mtu(config.mtu)?;
+        }
+        let read_depth = config.read_depth.min(limits.max_read_depth.try_into().unwrap_or(u8::MAX));
+        let config = QpConfig { read_depth, ..*config };
+        let inner = pd.inner.create_qp(
+            &config,
+            &queues.send_cq.0,
+            &queues.recv_cq.0,
+            queues.srq.map(|srq| &srq.0),
+        )?;
+        let qp = Self { inner };
+        qp.modify(&QpState::Init.into())?;
+        if config.qp_type == QpType::Ud {
+            qp.modify(&QpState::ReadyToReceive.into())?;
+            qp.modify(&QpState::ReadyToSend.into())?;
+        }
+        Ok(qp)
+    }
+
+    /// Its number, as completions and peers know it.
+    #[inline]
+    pub fn qpn(&self) -> u32 {
+        self.inner.qpn()
+    }
+
+    /// What the device granted, which may be more than was asked for.
+    pub fn config(&self) -> &QpConfig {
+        self.inner.config()
+    }
+
+    /// What a peer needs to reach it. A reset changes the PSN.
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        Ok(self.inner.endpoint())
+    }
+
+    /// Like [`Self::endpoint`], with the GID and MTU of the route to `peer`. Use it where the two sides' routes differ.
+    pub fn endpoint_toward(&self, peer: IpAddr) -> Result<Endpoint> {
+        self.inner.endpoint_toward(peer)
+    }
+
+    /// Connects an RC or UC queue pair in Init (or Reset) to the peer's, with the smaller of the two path MTUs.
+    pub fn connect(&self, peer: &Endpoint) -> Result<()> {
+        if self.config().qp_type == QpType::Ud {
+            return Err(Error::invalid(
+                "a UD queue pair is not connected; create an address handle for each peer",
+            ));
+        }
+        check_mtu(peer.mtu)
+            .map_err(|e| e.cure("the peer's endpoint is empty or was damaged on its way here"))?;
+        match self.state()? {
+            QpState::Init => {}
+            QpState::Reset => self.modify(&QpState::Init.into())?,
+            state => {
+                return Err(Error::new(
+                    libc::EISCONN,
+                    format!("the queue pair is in the state {state:?}; reset it to connect it again"),
+                ));
+            }
+        }
+        let mtu = self.inner.mtu_toward(peer)?.min(peer.mtu);
+        self.modify(&QpAttributes {
+            destination: Some(peer.into()),
+            remote_qpn: Some(peer.qpn),
+            recv_psn: Some(peer.psn),
+            mtu: Some(mtu),
+            ..QpState::ReadyToReceive.into()
+        })?;
+        let initiator_depth = Some(peer.read_depth.min(self.config().read_depth));
+        self.modify(&QpAttributes { initiator_depth, ..QpState::ReadyToSend.into() })
+    }
+
+    /// Changes its state or attributes: all of them, or on failure none.
+    pub fn modify(&self, changes: &QpAttributes) -> Result<()> {
+        let [timeout, retry_count, rnr_retry, min_rnr_timer] =
+            [changes.timeout, changes.retry_count, changes.rnr_retry, changes.min_rnr_timer]
+                .map(|value| value.unwrap_or(0));
+        check_timers(timeout, retry_count, rnr_retry, min_rnr_timer)?;
+        changes.mtu.map_or(Ok(()), check_mtu)?;
+        self.inner.modify(changes)
+    }
+
+    /// Its state, and every attribute that has a value.
+    pub fn query(&self) -> Result<QpAttributes> {
+        Ok(self.inner.query())
+    }
+
+    /// Its state.
+    pub fn state(&self) -> Result<QpState> {
+        Ok(self.query()?.state.unwrap_or_default())
+    }
+
+    /// Its totals since it was created.
+    pub fn counters(&self) -> Result<Counters> {
+        Ok(self.inner.counters())
+    }
+
+    /// Posts send requests in order. A slot is free again once its request, or a later one, has completed.
+    ///
+    /// # Safety
+    /// No other thread may be posting sends to this queue pair. Each request's list must be readable, and for an
+    /// inline send its data too. A UD request's address handle must be alive and of this device.
+    #[inline]
+    pub unsafe fn post_send(&self, requests: &[SendRequest]) -> std::result::Result<(), PostError> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.inner.post_send(requests) }
+    }
+
+    /// Posts receives in order.
+    ///
+    /// # Safety
+    /// No other thread may be posting receives to this queue pair, and each request's list must be readable.
+    #[inline]
+    pub unsafe fn post_recv(&self, requests: &[RecvRequest]) -> std::result::Result<(), PostError> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.inner.post_recv(requests) }
+    }
+}
+
+fn check_timers(timeout: u8, retry_count: u8, rnr_retry: u8, min_rnr_timer: u8) -> Result<()> {
+    let fields = [
+        ("timeout", timeout, 31),
+        ("retry_count", retry_count, 7),
+        ("rnr_retry", rnr_retry, 7),
+        ("min_rnr_timer", min_rnr_timer, 31),
+    ];
+    match fields.into_iter().find(|&(_, value, most)| value > most) {
+        Some((name, value, most)) => {
+            Err(Error::invalid(format!("{name} is {value}, and can be at most {most}")))
+        }
+        None => Ok(()),
+    }
+}
+
+fn check_mtu(mtu: u32) -> Result<()> {
+    if mtu >= 256 && mtu.is_power_of_two() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("{mtu} is not a path MTU, which is 256, 512, 1024, 2048 or 4096 bytes")))
+}

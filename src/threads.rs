@@ -1,0 +1,24 @@
+//! The library's own threads.
+
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::thread::{Builder, JoinHandle};
+
+use crate::error::{Error, Result};
+
+/// Starts a thread with every signal blocked, so that the program's handlers never run on it.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: `sigfillset` initialises `all`, and the first mask call `before`. The thread inherits the mask between.
+    let spawned = unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let spawned = Builder::new().name(name.into()).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
+        spawned
+    };
+    spawned.map_err(|cause| {
+        Error::os(format_args!("start the thread {name}"), cause).cure("check `ulimit -u` and `ulimit -v`")
+    })
+}
