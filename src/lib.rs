@@ -19,6 +19,8 @@ pub mod clock;
 mod device;
 #[cfg(feature = "std")]
 mod error;
+#[cfg(feature = "capi")]
+mod ffi;
 #[cfg(feature = "std")]
 mod link;
 #[cfg(feature = "std")]
@@ -30,10 +32,14 @@ mod options;
 #[cfg(feature = "std")]
 pub mod raw;
 #[cfg(feature = "std")]
+mod safe;
+#[cfg(feature = "std")]
 mod threads;
 
 #[cfg(feature = "std")]
 pub use error::{Error, PostError, Result};
 #[cfg(feature = "std")]
 pub use memory::{Arena, Pages};
+#[cfg(feature = "std")]
+pub use safe::*;
 pub use types::*;

@@ -64,11 +64,11 @@ pub struct Endpoint {
     pub reserved: [u8; 11],
 }
 
-const_assert_eq!(size_of::<Endpoint>(), Endpoint::LEN);
+const_assert_eq!(Endpoint::LEN, 48);
 
 impl Endpoint {
     /// Bytes in the struct, and in its portable form.
-    pub const LEN: usize = 48;
+    pub const LEN: usize = size_of::<Self>();
 
     /// The portable form: the struct's own layout, with little-endian integers.
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
