@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
-use crate::device::soft;
+use super::backend::{self, dispatch};
 use crate::error::Result;
 use crate::types::Completion;
 
@@ -11,7 +11,7 @@ use crate::types::Completion;
 ///
 /// On a software device it cannot overflow: while it is full, requests wait to complete.
 #[derive(Clone)]
-pub struct CompletionQueue(pub(super) soft::CompletionQueue);
+pub struct CompletionQueue(pub(super) backend::CompletionQueue);
 
 impl CompletionQueue {
     /// Moves completions into the start of `out`, and returns how many. It never blocks.
@@ -31,27 +31,27 @@ impl CompletionQueue {
     #[inline]
     pub unsafe fn poll_uninit(&self, out: &mut [MaybeUninit<Completion>]) -> Result<usize> {
         // SAFETY: the caller's promise is the same.
-        Ok(unsafe { self.0.poll(out) })
+        dispatch!(CompletionQueue, &self.0, |cq| Ok(unsafe { cq.poll(out) }), |cq| cq.poll(out))
     }
 
     /// The completions that it holds, which may be more than were asked for.
     pub fn depth(&self) -> u32 {
-        self.0.depth()
+        dispatch!(CompletionQueue, &self.0, |cq| cq.depth())
     }
 
     /// Asks for one event on [`Self::event_fd`] at the next completion; with `solicited_only`, at the next failure
     /// or solicited receive. Poll again after arming, since earlier completions raise none.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
-        self.0.arm(solicited_only)
+        dispatch!(CompletionQueue, &self.0, |cq| cq.arm(solicited_only))
     }
 
     /// The descriptor that is readable while an event waits, if the queue was created with `events`.
     pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.0.event_fd()
+        dispatch!(CompletionQueue, &self.0, |cq| cq.event_fd())
     }
 
     /// Takes one event if there is any, without blocking.
     pub fn take_event(&self) -> Result<bool> {
-        self.0.take_event()
+        dispatch!(CompletionQueue, &self.0, |cq| cq.take_event())
     }
 }

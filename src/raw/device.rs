@@ -2,6 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
+use super::backend::{self, dispatch};
 use super::{CompletionQueue, ProtectionDomain, within};
 use crate::device::soft;
 use crate::error::{Error, Result};
@@ -10,23 +11,26 @@ use crate::types::{Counters, CqConfig, DeviceInfo, Event};
 
 /// An open RDMA device. Clones share it.
 #[derive(Clone)]
-pub struct Device(pub(super) soft::Device);
+pub struct Device(pub(super) backend::Device);
 
 impl Device {
     /// Opens `udp:IP`, `udp:IFNAME`, `udp:SUBNET`, `xdp:IFNAME`, `shm:NAME`, `verbs:DEVICE` or `auto`, with options
     /// as `,key=value`. A name that is empty or holds only options extends `ADVERB_DEVICE`, or else `auto`.
     pub fn open(name: &str) -> Result<Self> {
-        soft::Device::open(DeviceName::parse(name)?).map(Self)
+        Ok(Self(soft::Device::open(DeviceName::parse(name)?)?.into()))
     }
 
     /// What it is and what it can do.
     pub fn info(&self) -> &DeviceInfo {
-        self.0.info()
+        dispatch!(Device, &self.0, |device| device.info())
     }
 
     /// Creates a protection domain. A queue pair reaches only the regions of its own.
     pub fn create_pd(&self) -> Result<ProtectionDomain> {
-        Ok(ProtectionDomain { device: self.clone(), inner: self.0.create_pd() })
+        let inner = dispatch!(Device, &self.0, |device| device.create_pd().into(), |device| device
+            .create_pd()?
+            .into());
+        Ok(ProtectionDomain { device: self.clone(), inner })
     }
 
     /// Creates a completion queue.
@@ -40,7 +44,7 @@ impl Device {
             "max_cq_depth",
             self.info().limits.max_cq_depth,
         )?;
-        self.0.create_cq(config).map(CompletionQueue)
+        Ok(CompletionQueue(dispatch!(Device, &self.0, |device| device.create_cq(config)?.into())))
     }
 
     /// Sends, receives and retransmits what is due, without blocking.
@@ -49,21 +53,21 @@ impl Device {
     /// progress thread. On hardware it does nothing.
     #[inline]
     pub fn progress(&self) {
-        self.0.progress();
+        dispatch!(Device, &self.0, |device| device.progress(), |_| ());
     }
 
     /// Totals for the device and all its queue pairs, past and present.
     pub fn counters(&self) -> Result<Counters> {
-        Ok(self.0.counters())
+        dispatch!(Device, &self.0, |device| Ok(device.counters()), |device| device.counters())
     }
 
     /// A descriptor that is readable while [`Self::next_event`] has something.
     pub fn event_fd(&self) -> BorrowedFd<'_> {
-        self.0.event_fd()
+        dispatch!(Device, &self.0, |device| device.event_fd())
     }
 
     /// Takes the oldest asynchronous event, without blocking.
     pub fn next_event(&self) -> Result<Option<Event>> {
-        Ok(self.0.next_event())
+        dispatch!(Device, &self.0, |device| Ok(device.next_event()), |device| device.next_event())
     }
 }

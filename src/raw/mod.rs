@@ -9,6 +9,7 @@
 
 #![allow(unsafe_code)]
 
+mod backend;
 mod completion_queue;
 mod device;
 mod protection_domain;

@@ -2,8 +2,8 @@
 
 use std::ffi::c_void;
 
+use super::backend::{self, dispatch};
 use super::{Device, QpQueues, QueuePair, SharedReceiveQueue, within};
-use crate::device::soft;
 use crate::error::{Error, Result};
 use crate::types::{Access, Address, QpConfig, Sge, SrqConfig};
 
@@ -11,7 +11,7 @@ use crate::types::{Access, Address, QpConfig, Sge, SrqConfig};
 #[derive(Clone)]
 pub struct ProtectionDomain {
     pub(super) device: Device,
-    pub(super) inner: soft::ProtectionDomain,
+    pub(super) inner: backend::ProtectionDomain,
 }
 
 impl ProtectionDomain {
@@ -58,8 +58,11 @@ impl ProtectionDomain {
             return Err(Error::invalid("a region with REMOTE_WRITE or REMOTE_ATOMIC needs LOCAL_WRITE too"));
         }
         // SAFETY: the caller keeps the memory mapped until the region is dropped.
-        let inner = unsafe { self.inner.register(start, length, address, access) }?;
-        Ok(MemoryRegion { address, length, lkey: inner.key(), rkey: inner.key(), _inner: inner })
+        let inner = unsafe {
+            dispatch!(ProtectionDomain, &self.inner, |pd| pd.register(start, length, address, access)?.into())
+        };
+        let (lkey, rkey) = dispatch!(MemoryRegion, &inner, |mr| (mr.key(), mr.key()), |mr| mr.keys());
+        Ok(MemoryRegion { address, length, lkey, rkey, _inner: inner })
     }
 
     /// Creates a queue pair. RC and UC start in Init, so receives can be posted before connecting; UD is ready.
@@ -75,18 +78,20 @@ impl ProtectionDomain {
         }
         within("the shared receive queue's depth", config.depth, "max_queue_depth", limits.max_queue_depth)?;
         within("max_sges", config.max_sges, "max_sges", limits.max_sges)?;
-        self.inner.create_srq(config).map(SharedReceiveQueue)
+        Ok(SharedReceiveQueue(dispatch!(ProtectionDomain, &self.inner, |pd| pd.create_srq(config)?.into())))
     }
 
     /// Finds the way to a peer for UD sends.
     pub fn create_address_handle(&self, address: &Address) -> Result<AddressHandle> {
-        self.inner.create_address_handle(address).map(AddressHandle)
+        Ok(AddressHandle(dispatch!(ProtectionDomain, &self.inner, |pd| pd
+            .create_address_handle(address)?
+            .into())))
     }
 }
 
 /// Registered memory. Once it is dropped, no request or peer touches that memory again.
 pub struct MemoryRegion {
-    _inner: soft::MemoryRegion,
+    _inner: backend::MemoryRegion,
     address: u64,
     length: usize,
     lkey: u32,
@@ -126,12 +131,12 @@ impl MemoryRegion {
 }
 
 /// The way to a peer, for UD sends. On hardware it must outlive the requests that name it.
-pub struct AddressHandle(soft::AddressHandle);
+pub struct AddressHandle(backend::AddressHandle);
 
 impl AddressHandle {
     /// The value for [`SendRequest::address_handle`](crate::SendRequest::address_handle). Moving the handle keeps it valid.
     #[inline]
     pub fn as_ptr(&self) -> *const c_void {
-        self.0.as_ptr()
+        dispatch!(AddressHandle, &self.0, |handle| handle.as_ptr())
     }
 }

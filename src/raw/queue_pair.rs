@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
+use super::backend::{self, Holds, dispatch};
 use super::{CompletionQueue, ProtectionDomain, SharedReceiveQueue, within};
-use crate::device::soft;
 use crate::error::{Error, PostError, Result};
 use crate::types::{Counters, Endpoint, QpAttributes, QpConfig, QpState, QpType, RecvRequest, SendRequest};
 
@@ -26,7 +26,7 @@ impl<'a> From<&'a CompletionQueue> for QpQueues<'a> {
 
 /// A send queue and a receive queue. Dropping it discards what is outstanding, with no completion.
 pub struct QueuePair {
-    pub(super) inner: soft::QueuePair,
+    pub(super) inner: backend::QueuePair,
 }
 
 impl QueuePair {
@@ -45,12 +45,10 @@ impl QueuePair {
         }
         let read_depth = config.read_depth.min(limits.max_read_depth.try_into().unwrap_or(u8::MAX));
         let config = QpConfig { read_depth, ..*config };
-        let inner = pd.inner.create_qp(
-            &config,
-            &queues.send_cq.0,
-            &queues.recv_cq.0,
-            queues.srq.map(|srq| &srq.0),
-        )?;
+        let inner = dispatch!(ProtectionDomain, &pd.inner, |pd| {
+            let srq = queues.srq.map(|srq| srq.0.alike()).transpose()?;
+            pd.create_qp(&config, queues.send_cq.0.alike()?, queues.recv_cq.0.alike()?, srq)?.into()
+        });
         let qp = Self { inner };
         qp.modify(&QpState::Init.into())?;
         if config.qp_type == QpType::Ud {
@@ -63,22 +61,22 @@ impl QueuePair {
     /// Its number, as completions and peers know it.
     #[inline]
     pub fn qpn(&self) -> u32 {
-        self.inner.qpn()
+        dispatch!(QueuePair, &self.inner, |qp| qp.qpn())
     }
 
     /// What the device granted, which may be more than was asked for.
     pub fn config(&self) -> &QpConfig {
-        self.inner.config()
+        dispatch!(QueuePair, &self.inner, |qp| qp.config())
     }
 
     /// What a peer needs to reach it. A reset changes the PSN.
     pub fn endpoint(&self) -> Result<Endpoint> {
-        Ok(self.inner.endpoint())
+        dispatch!(QueuePair, &self.inner, |qp| Ok(qp.endpoint()), |qp| qp.endpoint())
     }
 
     /// Like [`Self::endpoint`], with the GID and MTU of the route to `peer`. Use it where the two sides' routes differ.
     pub fn endpoint_toward(&self, peer: IpAddr) -> Result<Endpoint> {
-        self.inner.endpoint_toward(peer)
+        dispatch!(QueuePair, &self.inner, |qp| qp.endpoint_toward(peer))
     }
 
     /// Connects an RC or UC queue pair in Init (or Reset) to the peer's, with the smaller of the two path MTUs.
@@ -100,7 +98,7 @@ impl QueuePair {
                 ));
             }
         }
-        let mtu = self.inner.mtu_toward(peer)?.min(peer.mtu);
+        let mtu = dispatch!(QueuePair, &self.inner, |qp| qp.mtu_toward(peer))?.min(peer.mtu);
         self.modify(&QpAttributes {
             destination: Some(peer.into()),
             remote_qpn: Some(peer.qpn),
@@ -119,12 +117,12 @@ impl QueuePair {
                 .map(|value| value.unwrap_or(0));
         check_timers(timeout, retry_count, rnr_retry, min_rnr_timer)?;
         changes.mtu.map_or(Ok(()), check_mtu)?;
-        self.inner.modify(changes)
+        dispatch!(QueuePair, &self.inner, |qp| qp.modify(changes))
     }
 
     /// Its state, and every attribute that has a value.
     pub fn query(&self) -> Result<QpAttributes> {
-        Ok(self.inner.query())
+        dispatch!(QueuePair, &self.inner, |qp| Ok(qp.query()), |qp| qp.query())
     }
 
     /// Its state.
@@ -134,7 +132,7 @@ impl QueuePair {
 
     /// Its totals since it was created.
     pub fn counters(&self) -> Result<Counters> {
-        Ok(self.inner.counters())
+        dispatch!(QueuePair, &self.inner, |qp| Ok(qp.counters()), |qp| qp.device().counters())
     }
 
     /// Posts send requests in order. A slot is free again once its request, or a later one, has completed.
@@ -145,7 +143,7 @@ impl QueuePair {
     #[inline]
     pub unsafe fn post_send(&self, requests: &[SendRequest]) -> std::result::Result<(), PostError> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.inner.post_send(requests) }
+        unsafe { dispatch!(QueuePair, &self.inner, |qp| qp.post_send(requests)) }
     }
 
     /// Posts receives in order.
@@ -155,7 +153,7 @@ impl QueuePair {
     #[inline]
     pub unsafe fn post_recv(&self, requests: &[RecvRequest]) -> std::result::Result<(), PostError> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.inner.post_recv(requests) }
+        unsafe { dispatch!(QueuePair, &self.inner, |qp| qp.post_recv(requests)) }
     }
 }
 

@@ -1,12 +1,12 @@
 //! Shared receive queues.
 
-use crate::device::soft;
+use super::backend::{self, dispatch};
 use crate::error::{PostError, Result};
 use crate::types::{RecvRequest, SrqConfig};
 
 /// Receives that serve several queue pairs. Clones share it.
 #[derive(Clone)]
-pub struct SharedReceiveQueue(pub(super) soft::SharedReceiveQueue);
+pub struct SharedReceiveQueue(pub(super) backend::SharedReceiveQueue);
 
 impl SharedReceiveQueue {
     /// Posts receives in order.
@@ -16,18 +16,17 @@ impl SharedReceiveQueue {
     #[inline]
     pub unsafe fn post_recv(&self, requests: &[RecvRequest]) -> std::result::Result<(), PostError> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.0.post_recv(requests) }
+        unsafe { dispatch!(SharedReceiveQueue, &self.0, |srq| srq.post_recv(requests)) }
     }
 
     /// What the device granted.
     pub fn config(&self) -> &SrqConfig {
-        self.0.config()
+        dispatch!(SharedReceiveQueue, &self.0, |srq| srq.config())
     }
 
     /// Asks for one `SRQ_LIMIT` event when fewer than `limit` receives remain. 0 withdraws the request.
     pub fn arm_limit(&self, limit: u32) -> Result<()> {
         super::within("the limit", limit, "shared receive queue's depth", self.config().depth)?;
-        self.0.arm_limit(limit);
-        Ok(())
+        dispatch!(SharedReceiveQueue, &self.0, |srq| srq.arm_limit(limit))
     }
 }

@@ -48,8 +48,9 @@ impl SharedReceiveQueue {
         &self.0.config
     }
 
-    pub fn arm_limit(&self, limit: u32) {
+    pub fn arm_limit(&self, limit: u32) -> Result<()> {
         self.0.device.driver.control(|engine| engine.core.resources.receive_queues[self.0.key].limit = limit);
+        Ok(())
     }
 }
 
