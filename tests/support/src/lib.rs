@@ -46,6 +46,11 @@ impl Namespace {
         Some(namespace)
     }
 
+    /// One that `ip netns add` made.
+    pub fn named(name: &str) -> Self {
+        Self(File::open(format!("/run/netns/{name}")).expect("the network namespace should exist"))
+    }
+
     /// Two namespaces joined by a veth pair named `v0` at both ends, as 192.0.2.1 and .2, and 2001:db8::1 and ::2.
     pub fn pair(mtu: u32) -> Option<[Self; 2]> {
         let pair = [Self::new()?, Self::new()?];
