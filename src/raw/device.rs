@@ -4,20 +4,26 @@ use std::os::fd::BorrowedFd;
 
 use super::backend::{self, dispatch};
 use super::{CompletionQueue, ProtectionDomain, within};
-use crate::device::soft;
+use crate::device::{soft, soft_cm};
 use crate::error::{Error, Result};
 use crate::options::DeviceName;
 use crate::types::{Counters, CqConfig, DeviceInfo, Event};
 
 /// An open RDMA device. Clones share it.
 #[derive(Clone)]
-pub struct Device(pub(super) backend::Device);
+pub struct Device(pub(super) backend::Device, pub(super) Option<soft_cm::ConnectionManager>);
 
 impl Device {
     /// Opens `udp:IP`, `udp:IFNAME`, `udp:SUBNET`, `xdp:IFNAME`, `shm:NAME`, `verbs:DEVICE` or `auto`, with options
     /// as `,key=value`. A name that is empty or holds only options extends `ADVERB_DEVICE`, or else `auto`.
     pub fn open(name: &str) -> Result<Self> {
-        Ok(Self(soft::Device::open(DeviceName::parse(name)?)?.into()))
+        Ok(Self::new(soft::Device::open(DeviceName::parse(name)?)?.into()))
+    }
+
+    fn new(device: backend::Device) -> Self {
+        let manager =
+            dispatch!(Device, &device, |device| Some(soft_cm::ConnectionManager::new(device)), |_| None);
+        Self(device, manager)
     }
 
     /// What it is and what it can do.

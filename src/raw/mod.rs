@@ -10,12 +10,14 @@
 #![allow(unsafe_code)]
 
 mod backend;
+mod cm;
 mod completion_queue;
 mod device;
 mod protection_domain;
 mod queue_pair;
 mod shared_receive_queue;
 
+pub use cm::{Connection, ConnectionRequest, Listener};
 pub use completion_queue::CompletionQueue;
 pub use device::Device;
 pub use protection_domain::{AddressHandle, MemoryRegion, ProtectionDomain};

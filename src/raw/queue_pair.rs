@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::backend::{self, Holds, dispatch};
-use super::{CompletionQueue, ProtectionDomain, SharedReceiveQueue, within};
+use super::{CompletionQueue, Device, ProtectionDomain, SharedReceiveQueue, within};
 use crate::error::{Error, PostError, Result};
 use crate::types::{Counters, Endpoint, QpAttributes, QpConfig, QpState, QpType, RecvRequest, SendRequest};
 
@@ -27,6 +27,7 @@ impl<'a> From<&'a CompletionQueue> for QpQueues<'a> {
 /// A send queue and a receive queue. Dropping it discards what is outstanding, with no completion.
 pub struct QueuePair {
     pub(super) inner: backend::QueuePair,
+    pub(super) device: Device,
 }
 
 impl QueuePair {
@@ -49,7 +50,7 @@ impl QueuePair {
             let srq = queues.srq.map(|srq| srq.0.alike()).transpose()?;
             pd.create_qp(&config, queues.send_cq.0.alike()?, queues.recv_cq.0.alike()?, srq)?.into()
         });
-        let qp = Self { inner };
+        let qp = Self { inner, device: pd.device.clone() };
         qp.modify(&QpState::Init.into())?;
         if config.qp_type == QpType::Ud {
             qp.modify(&QpState::ReadyToReceive.into())?;

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cm;
 pub mod host;
 mod pacer;
 mod queue_pair;

@@ -35,6 +35,10 @@ impl CompletionQueue {
                 "completion events need the progress thread; leave out `progress=off`",
             ));
         }
+        Self::create(device, config)
+    }
+
+    pub(super) fn create(device: Arc<Shared>, config: &CqConfig) -> Result<Self> {
         let signal = config.events.then(Signal::new).transpose()?.map(Arc::new);
         let (producer, consumer) =
             ring(config.depth, 0).ok_or_else(|| Error::out_of_memory("the completion queue"))?;
@@ -70,6 +74,21 @@ impl CompletionQueue {
             self.0.device.driver.poll();
         }
         out.iter_mut().map_while(|slot| completions.pop().map(|completion| slot.write(completion))).count()
+    }
+
+    /// Takes one completion without running the engine, which would look like the program's polling.
+    ///
+    /// # Safety
+    /// No other thread may be polling this queue.
+    pub unsafe fn take_quietly(&self) -> Option<Completion> {
+        // SAFETY: the caller is the only poller.
+        unsafe { self.0.completions.get() }.pop()
+    }
+
+    /// Arms it, and leaves the progress thread standing back while the program polls.
+    pub fn arm_quietly(&self) {
+        let Inner { device, key, .. } = &*self.0;
+        device.driver.control(|engine| engine.core.resources.completion_queues[*key].arm(Arming::Any));
     }
 
     pub fn depth(&self) -> u32 {

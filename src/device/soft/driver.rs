@@ -3,6 +3,7 @@
 //! Whoever wins the claim runs it: normally the program's own thread, inside a post or a poll. A poster that loses
 //! leaves a note, and the holder sends on its behalf before it goes, so no request is stranded and nobody waits.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::thread;
@@ -13,6 +14,7 @@ use crossbeam_utils::CachePadded;
 use super::engine::{Acks, Engine, Flush};
 use super::numbering;
 use super::signal::Signal;
+use super::summons::Summons;
 use crate::error::Result;
 use crate::queue::{Claim, Claimed, ReadySet};
 use crate::transport::NEVER;
@@ -58,12 +60,14 @@ pub struct Driver {
     watch: AtomicU8,
     /// Wakes the progress thread.
     pub alarm: Signal,
+    pub summons: Arc<Summons>,
 }
 
 impl Driver {
     pub fn new(engine: Engine, has_stand_in: bool) -> Result<Self> {
         Ok(Self {
             holds_posts: has_stand_in && engine.gains_from_batching(),
+            summons: engine.core.summons.clone(),
             engine: CachePadded::new(Claim::new(engine)),
             ready: ReadySet::new(numbering::TABLE_LEN),
             habits: Habits::default(),

@@ -15,6 +15,8 @@ mod queue_pair;
 mod shared;
 mod shared_receive_queue;
 mod signal;
+mod steering;
+mod summons;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -24,6 +26,7 @@ pub use protection_domain::{AddressHandle, MemoryRegion, ProtectionDomain};
 pub use queue_pair::QueuePair;
 use shared::Shared;
 pub use shared_receive_queue::SharedReceiveQueue;
+pub use steering::Steering;
 
 use crate::error::Result;
 use crate::options::DeviceName;
@@ -47,6 +50,25 @@ impl Device {
 
     pub fn create_cq(&self, config: &CqConfig) -> Result<CompletionQueue> {
         CompletionQueue::new(self.0.clone(), config)
+    }
+
+    /// A queue with events, for the connection manager. Arming it does not count as the program's sleeping.
+    pub fn create_management_cq(&self, depth: u32) -> Result<CompletionQueue> {
+        CompletionQueue::create(self.0.clone(), &CqConfig { depth, events: true, ..CqConfig::default() })
+    }
+
+    /// Has the progress thread call `start`, once, if a packet comes for queue pair 1 while there is none.
+    pub fn on_management_packet(&self, start: impl FnOnce() + Send + 'static) {
+        self.0.driver.summons.set(Box::new(start));
+    }
+
+    /// Counts a datagram for queue pair 1 that is no connection management message.
+    pub fn count_malformed(&self) {
+        self.0.driver.control(|engine| engine.core.count_malformed());
+    }
+
+    pub fn has_progress_thread(&self) -> bool {
+        self.0.progress.is_some()
     }
 
     #[inline]

@@ -133,6 +133,7 @@ impl StandIn {
         let mut ticks = 0;
         while !self.must_stop() && !self.has_sleepers() {
             self.sleep(self.tick, None);
+            self.driver.summons.answer();
             ticks += 1;
             if !self.driver.take_polled() {
                 break;
@@ -154,6 +155,7 @@ impl StandIn {
             }
             let parks = now >= busy_at + self.tick;
             let round = self.driver.stand_in(if parks { Watch::Parked } else { Watch::Link });
+            self.driver.summons.answer();
             now = clock::now();
             let disturbed = match round {
                 None => {

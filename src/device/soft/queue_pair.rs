@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, Ordering, fence};
 use super::engine::{Ends, Flush, Path, ReceiveSource, Receives};
 use super::posting::{OneAtATime, RecvQueue, SendQueue};
 use super::shared::Shared;
-use super::{CompletionQueue, SharedReceiveQueue, numbering};
+use super::{CompletionQueue, SharedReceiveQueue, Steering, numbering};
 use crate::error::{Error, PostError, Result};
 use crate::transport::Parameters;
 use crate::types::{
@@ -21,7 +21,7 @@ pub struct QueuePair {
     device: Arc<Shared>,
     qpn: u32,
     config: QpConfig,
-    first_psn: AtomicU32,
+    first_psn: Arc<AtomicU32>,
     /// The engine's [`QpState`], for posting to look at.
     state: Arc<AtomicU8>,
     sends: OneAtATime<SendQueue>,
@@ -71,7 +71,7 @@ impl QueuePair {
             .driver
             .control(|engine| engine.core.add_pair(parameters, ends, state.clone(), is_management))?;
         Ok(Self {
-            first_psn: AtomicU32::new(Psn::new(device.random()).get()),
+            first_psn: Arc::new(Psn::new(device.random()).get().into()),
             device,
             qpn,
             config: *config,
@@ -148,6 +148,15 @@ impl QueuePair {
             if changes.state == Some(QpState::Reset) { Psn::new(self.device.random()) } else { first_psn };
         self.first_psn.store(next.get(), Ordering::Relaxed);
         Ok(())
+    }
+
+    /// A hold on it for the connection manager of `device`, which must be its own.
+    pub fn steering(&self, device: &super::Device) -> Result<Steering> {
+        if !Arc::ptr_eq(&self.device, &device.0) {
+            return Err(Error::invalid("the queue pair belongs to another device than the listener"));
+        }
+        let (state, first_psn) = (self.state.clone(), self.first_psn.clone());
+        Ok(Steering { device: self.device.clone(), index: self.index(), state, first_psn })
     }
 
     pub fn query(&self) -> QpAttributes {

@@ -51,6 +51,15 @@ impl Core {
         Ok(qpn)
     }
 
+    /// Whether the queue pair at `index` is the one that publishes its state in `state`.
+    pub fn holds(&self, index: u32, state: &Arc<AtomicU8>) -> bool {
+        self.pairs[index as usize].as_ref().is_some_and(|pair| Arc::ptr_eq(&pair.published_state, state))
+    }
+
+    pub fn count_malformed(&mut self) {
+        self.counters.dropped_malformed += 1;
+    }
+
     /// Takes a queue pair off every list, and cuts it from its peer.
     fn detach(&mut self, index: u32) {
         let Standing { active, stalled, share } = std::mem::take(&mut self.pair(index).standing);

@@ -11,6 +11,7 @@ use super::peers::Peers;
 use super::resources::Resources;
 use crate::device::soft::numbering::{self, TABLE_LEN};
 use crate::device::soft::signal::Signal;
+use crate::device::soft::summons::Summons;
 use crate::link::{Link, Origin};
 use crate::memory::Span;
 use crate::transport::{Arrival, Blocked, Load, Wheel};
@@ -20,6 +21,7 @@ use crate::wire::{Headers, MAX_HEADERS_LEN, ROCE_PORT};
 
 pub struct Core {
     pub resources: Resources,
+    pub summons: Arc<Summons>,
     pub(super) pairs: Box<[Option<Box<Pair>>]>,
     pub(super) peers: Peers,
     pub(super) timers: Wheel,
@@ -43,6 +45,7 @@ impl Core {
     pub fn new(local: SocketAddr, capacity: Load, event_signal: Arc<Signal>) -> Self {
         Self {
             resources: Resources::new(event_signal),
+            summons: Arc::default(),
             pairs: (0..TABLE_LEN).map(|_| None).collect(),
             peers: Peers::new(capacity),
             timers: Wheel::new(TABLE_LEN),
@@ -142,6 +145,9 @@ impl Core {
             self.pairs[index as usize].as_deref_mut().filter(|pair| pair.ends.qpn == headers.bth.dest_qp)
         else {
             self.counters.dropped_unknown_qp += 1;
+            if headers.bth.dest_qp == numbering::MANAGEMENT {
+                self.summons.call();
+            }
             return;
         };
         if pair.ends.path.as_ref().is_some_and(|path| !comes_from(&path.route.peer, &origin.source)) {

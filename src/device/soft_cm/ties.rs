@@ -1,0 +1,103 @@
+//! What ties a listener or connection to the program: a descriptor, and perhaps a queue pair to move.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::device::soft::Steering;
+use crate::error::{Error, Result};
+use crate::transport::cm::{Id, Manager, Source};
+use crate::wire::cm::RejectReason;
+
+/// A descriptor that is readable while it is set. Only the holder of the service's lock changes it.
+pub struct Flag {
+    fd: OwnedFd,
+    is_set: AtomicBool,
+}
+
+impl Flag {
+    pub fn new() -> Result<Arc<Self>> {
+        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|e| {
+            Error::os("create an event descriptor", e)
+                .cure("each listener and connection needs one, so raise `ulimit -n`")
+        })?;
+        Ok(Arc::new(Self { fd, is_set: false.into() }))
+    }
+
+    pub fn set(&self, readable: bool) {
+        if self.is_set.swap(readable, Ordering::Relaxed) != readable {
+            let _ = match readable {
+                true => rustix::io::write(&self.fd, &1u64.to_ne_bytes()),
+                false => rustix::io::read(&self.fd, &mut [0; 8]),
+            };
+        }
+    }
+}
+
+impl AsFd for Flag {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+pub struct Tie {
+    flag: Arc<Flag>,
+    steering: Option<Steering>,
+    /// Why the queue pair could not be readied.
+    error: Option<Error>,
+}
+
+#[derive(Default)]
+pub struct Ties(BTreeMap<Source, Tie>);
+
+impl Ties {
+    /// Keeps `flag` set while `source` has something to take.
+    pub fn add(&mut self, manager: &Manager, source: Source, flag: Arc<Flag>) {
+        flag.set(manager.is_ready(source));
+        self.0.insert(source, Tie { flag, steering: None, error: None });
+    }
+
+    /// Makes a queue pair follow a connection from now on.
+    pub fn steer(&mut self, id: Id, steering: Option<Steering>) {
+        self.0.entry(Source::Connection(id)).and_modify(|tie| tie.steering = steering);
+    }
+
+    pub fn remove(&mut self, source: Source) {
+        self.0.remove(&source);
+    }
+
+    pub fn error(&self, id: Id) -> Option<Error> {
+        self.0.get(&Source::Connection(id))?.error.clone()
+    }
+
+    /// Draws the consequences of what has happened in `manager`: queue pairs first, so that no event comes early.
+    pub fn update(&mut self, manager: &mut Manager, now: u64) {
+        while let Some(source) = manager.poll_wakeup() {
+            let Some(tie) = self.0.get_mut(&source) else { continue };
+            if let Source::Connection(id) = source {
+                tie.follow(manager, now, id);
+            }
+            tie.flag.set(manager.is_ready(source));
+        }
+    }
+}
+
+impl Tie {
+    fn follow(&mut self, manager: &mut Manager, now: u64, id: Id) {
+        let connection = manager.connection(id);
+        if let Some(steering) = self.steering.take_if(|_| connection.is_over()) {
+            steering.disconnect(connection.offer());
+        } else if let (Some(steering), Some(theirs)) = (&self.steering, connection.unconfirmed_offer()) {
+            self.error = steering.connect(connection.offer(), theirs).err();
+            // The program need not see `Accepted`.
+            manager.take_event(id);
+            match self.error {
+                None => manager.establish(id),
+                Some(_) => manager.reject(now, id, RejectReason::NO_RESOURCES, &[]),
+            }
+        }
+    }
+}
