@@ -4,6 +4,7 @@
 //! checks the ICRC, because that depends on its IP header.
 
 pub mod ports;
+pub mod shm;
 pub mod udp;
 
 use std::net::SocketAddr;

@@ -56,7 +56,6 @@ pub struct Driver {
     habits: Habits,
     /// There is a progress thread, so work may be left for later.
     has_stand_in: bool,
-    holds_posts: bool,
     watch: AtomicU8,
     /// Wakes the progress thread.
     pub alarm: Signal,
@@ -66,7 +65,6 @@ pub struct Driver {
 impl Driver {
     pub fn new(engine: Engine, has_stand_in: bool) -> Result<Self> {
         Ok(Self {
-            holds_posts: has_stand_in && engine.gains_from_batching(),
             summons: engine.core.summons.clone(),
             engine: CachePadded::new(Claim::new(engine)),
             ready: ReadySet::new(numbering::TABLE_LEN),
@@ -80,7 +78,7 @@ impl Driver {
     /// Sees to `requests` new requests, with `bytes` in all, in the send queue of the queue pair at `index`.
     #[inline]
     pub fn posted(&self, index: u32, requests: u32, bytes: u32) {
-        if !self.holds_posts {
+        if !self.has_stand_in {
             return self.send(index, Flush::All);
         }
         let habits = &self.habits;

@@ -1,11 +1,12 @@
 //! The choice of link. It is made at open and matched once per run, so no packet pays for it.
 
 use crate::error::{Error, Result};
-use crate::link::{Opened, udp};
+use crate::link::{Opened, shm, udp};
 use crate::options::DeviceName;
 
 pub enum AnyLink {
     Udp(udp::Udp),
+    Shm(shm::Shm),
 }
 
 /// Evaluates `$body` with `$link` bound to the concrete link.
@@ -13,6 +14,7 @@ macro_rules! with_link {
     ($any:expr, |$link:ident| $body:expr) => {
         match $any {
             $crate::device::soft::links::AnyLink::Udp($link) => $body,
+            $crate::device::soft::links::AnyLink::Shm($link) => $body,
         }
     };
 }
@@ -25,6 +27,7 @@ pub fn open(name: &mut DeviceName, traffic_class: u8) -> Result<Opened<AnyLink>>
     let (target, options) = (name.target.as_str(), &mut name.options);
     match name.kind.as_str() {
         "udp" => Ok(wrap(udp::open(target, options, traffic_class)?, AnyLink::Udp)),
+        "shm" => Ok(wrap(shm::open(target, options)?, AnyLink::Shm)),
         kind => Err(Error::new(
             libc::ENODEV,
             format!("{kind:?} is no kind of device; use udp:IP, xdp:IFNAME, shm:NAME, verbs:DEVICE or auto"),

@@ -101,11 +101,8 @@ impl SendQueue {
         }
         if self.paths.is_some() {
             // SAFETY: the caller vouches for the handle.
-            self.post_path(
-                unsafe { request.address_handle.cast::<Destination>().as_ref() },
-                request.remote_qpn,
-                length,
-            )?;
+            let destination = unsafe { request.address_handle.cast::<Destination>().as_ref() };
+            self.post_path(destination, request.remote_qpn, length)?;
         }
         let work = Work {
             id: request.id,

@@ -65,10 +65,6 @@ impl Engine {
         Self { link, core, unflushed: false, busy_rounds: 0, holds_acks: false, hasty_acks: 0 }
     }
 
-    pub fn gains_from_batching(&self) -> bool {
-        true
-    }
-
     /// Gives a turn to each queue pair that has something to send.
     #[inline]
     pub fn send(&mut self, ready: &ReadySet, flush: Flush) {

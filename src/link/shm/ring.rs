@@ -1,0 +1,275 @@
+//! One direction between two devices: records in a shared file, written by one and read by the other.
+//!
+//! A record is a whole number of cache lines. It starts with a stamp and a length, and ends with the packet, so that
+//! a payload of whole lines is aligned. The stamp is the record's position in the stream plus a random number, so
+//! nothing left from an earlier lap passes for it, and the reader waits on the very line that brings the packet.
+//!
+//! The other process may write anything anywhere. Each side therefore keeps its own position, and checks what it reads.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{self, MemfdFlags, SealFlags};
+
+use crate::memory::Span;
+use crate::wire::ICRC_LEN;
+
+const LINE: usize = 64;
+/// The stamp, and a word with the length and the traffic class.
+const RECORD_HEADER: usize = 16;
+/// In place of a length: the next record is at the start.
+const WRAP: u64 = u64::MAX;
+/// The reader's two words come before the records, each on a pair of cache lines of its own.
+const CONSUMED: usize = 0;
+const ASLEEP: usize = 2 * LINE;
+const RECORDS: usize = 4 * LINE;
+const HUGE_PAGE: usize = 2 << 20;
+/// Records become visible together once they are this long, so that the reader does not take lines from under the
+/// writer, yet starts on a long message before its end is written.
+const PUBLISH_BYTES: u64 = 4096;
+
+/// Bytes in the record of a packet that has `length` bytes without its ICRC.
+#[inline]
+const fn record_len(length: usize) -> usize {
+    (RECORD_HEADER + length).next_multiple_of(LINE)
+}
+
+/// What both sides must agree on.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    /// Bytes in the file.
+    pub size: u64,
+    /// The first stamp.
+    pub origin: u64,
+}
+
+struct Ring {
+    memory: MmapRaw,
+    /// The stream's position, counted from the origin.
+    position: u64,
+    /// Where that is in the file.
+    at: usize,
+}
+
+impl Ring {
+    fn map(file: BorrowedFd<'_>, shape: Shape) -> io::Result<Self> {
+        // A file that could shrink would turn our next access into SIGBUS.
+        let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+        let size = usize::try_from(shape.size).unwrap_or(0);
+        if !sealed || size <= RECORDS || size % LINE != 0 || (fs::fstat(file)?.st_size as u64) < shape.size {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let memory = MmapOptions::new().len(size).populate().map_raw(&file)?;
+        Ok(Self { memory, position: shape.origin, at: RECORDS })
+    }
+
+    #[inline]
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset < self.memory.len());
+        // SAFETY: offsets and the mapping's length are multiples of 8, so the word is aligned and inside.
+        unsafe { AtomicU64::from_ptr(self.memory.as_mut_ptr().add(offset).cast()) }
+    }
+
+    #[inline]
+    fn left(&self) -> usize {
+        self.memory.len() - self.at
+    }
+
+    #[inline]
+    fn advance(&mut self, length: usize) {
+        self.position = self.position.wrapping_add(length as u64);
+        self.at = if length == self.left() { RECORDS } else { self.at + length };
+    }
+}
+
+pub struct Writer {
+    ring: Ring,
+    /// The reader's position, as last seen. It is read again only when the ring looks full.
+    consumed: u64,
+    /// The place and stamp of the first record that is not visible yet.
+    withheld: Option<(usize, u64)>,
+}
+
+impl Writer {
+    /// A new ring of at least `size` bytes, and the file and shape that its reader needs.
+    pub fn create(size: usize, origin: u64) -> io::Result<(Self, OwnedFd, Shape)> {
+        let attempt = |flags, size: usize| {
+            let file =
+                fs::memfd_create("adverb-shm", flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            fs::ftruncate(&file, size as u64)?;
+            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+            let shape = Shape { size: size as u64, origin };
+            let ring = Ring::map(file.as_fd(), shape)?;
+            ring.word(CONSUMED).store(origin, Relaxed);
+            Ok((Self { ring, consumed: origin, withheld: None }, file, shape))
+        };
+        attempt(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, size.next_multiple_of(HUGE_PAGE))
+            .or_else(|_: io::Error| attempt(MemfdFlags::empty(), size.next_multiple_of(LINE)))
+    }
+
+    /// Appends a packet of `length` bytes, whose all but last four `fill` writes. Returns false if there is no room.
+    #[inline]
+    pub fn push(&mut self, traffic_class: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let stored = length - ICRC_LEN;
+        let record = record_len(stored);
+        // The slice below reaches four bytes past the record, so those must be ours and inside the file too.
+        let skipped = if record >= self.ring.left() { self.ring.left() } else { 0 };
+        if !self.has_room(skipped + record + LINE) {
+            return false;
+        }
+        if skipped != 0 {
+            self.seal(WRAP, skipped);
+        }
+        let start = self.ring.at + record - stored;
+        assert!(start + length <= self.ring.memory.len());
+        // SAFETY: the range is inside the mapping, and the reader has released it. `fill` only stores, so even a
+        // peer that scribbles there meanwhile changes nothing but the packet that it will get.
+        fill(unsafe { std::slice::from_raw_parts_mut(self.ring.memory.as_mut_ptr().add(start), length) });
+        self.seal(stored as u64 | u64::from(traffic_class) << 32, record);
+        if self.withheld.is_some_and(|(_, stamp)| self.ring.position.wrapping_sub(stamp) >= PUBLISH_BYTES) {
+            self.publish();
+        }
+        true
+    }
+
+    #[inline]
+    fn has_room(&mut self, needed: usize) -> bool {
+        let room = (self.ring.memory.len() - RECORDS).checked_sub(needed);
+        let fits =
+            |consumed| room.is_some_and(|room| self.ring.position.wrapping_sub(consumed) <= room as u64);
+        if !fits(self.consumed) {
+            self.consumed = self.ring.word(CONSUMED).load(Acquire);
+        }
+        fits(self.consumed)
+    }
+
+    #[inline]
+    fn seal(&mut self, description: u64, record: usize) {
+        let Ring { at, position, .. } = self.ring;
+        self.ring.word(at + 8).store(description, Relaxed);
+        match self.withheld {
+            None => self.withheld = Some((at, position)),
+            Some(_) => self.ring.word(at).store(position, Release),
+        }
+        self.ring.advance(record);
+    }
+
+    /// Lets the reader see every record.
+    #[inline]
+    pub fn publish(&mut self) {
+        if let Some((at, stamp)) = self.withheld.take() {
+            self.ring.word(at).store(stamp, Release);
+        }
+    }
+
+    /// Whether the reader has to be woken. A sequentially consistent fence must lie between `publish` and this.
+    #[inline]
+    pub fn take_sleeper(&self) -> bool {
+        let asleep = self.ring.word(ASLEEP);
+        asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0
+    }
+}
+
+pub struct Reader(Ring);
+
+/// The ring holds something that no writer of ours would put there.
+pub struct Damaged;
+
+impl Reader {
+    pub fn open(file: BorrowedFd<'_>, shape: Shape) -> io::Result<Self> {
+        Ring::map(file, shape).map(Self)
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.word(self.0.at).load(Acquire) != self.0.position
+    }
+
+    /// Passes about `budget` bytes of records to `deliver`, each as its traffic class and packet. The packet's last
+    /// four bytes, where an ICRC would be, are arbitrary.
+    #[inline]
+    pub fn drain(&mut self, budget: u64, mut deliver: impl FnMut(u8, Span<'_>)) -> Result<(), Damaged> {
+        let first = self.0.position;
+        while self.0.position.wrapping_sub(first) < budget && !self.is_empty() {
+            let ring = &mut self.0;
+            let description = ring.word(ring.at + 8).load(Relaxed);
+            if description == WRAP {
+                ring.advance(ring.left());
+                continue;
+            }
+            let stored = description as u32 as usize;
+            let record = record_len(stored.min(ring.left()));
+            if record >= ring.left() {
+                return Err(Damaged);
+            }
+            // SAFETY: the record ends at least a line before the mapping does.
+            let packet =
+                unsafe { Span::new(ring.memory.as_ptr().add(ring.at + record - stored), stored + ICRC_LEN) };
+            deliver((description >> 32) as u8, packet);
+            ring.advance(record);
+        }
+        self.0.word(CONSUMED).store(self.0.position, Release);
+        Ok(())
+    }
+
+    /// Asks the writer to ring the doorbell. Returns false if a record is waiting.
+    pub fn prepare_to_sleep(&self) -> bool {
+        self.0.word(ASLEEP).store(1, Relaxed);
+        std::sync::atomic::fence(SeqCst);
+        self.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pair() -> (Writer, Reader) {
+        let (writer, file, shape) = Writer::create(8192, u64::MAX - 20_000).unwrap();
+        (writer, Reader::open(file.as_fd(), shape).unwrap())
+    }
+
+    #[test]
+    fn packets_of_every_length_survive_many_laps_of_a_full_ring() {
+        let (mut writer, mut reader) = pair();
+        let (mut written, mut read) = (0, 0);
+        let length = |count: usize| 16 + count * 4 % 3000;
+        while read < 20_000 {
+            while writer.push(written as u8, length(written), |packet| {
+                packet[..length(written) - 4].fill(written as u8)
+            }) {
+                written += 1;
+            }
+            writer.publish();
+            let drained = reader.drain(5000, |class, packet| {
+                let mut bytes = vec![0; packet.len() - 4];
+                packet.copy_to(&mut bytes);
+                assert_eq!((class, bytes), (read as u8, vec![read as u8; length(read) - 4]));
+                read += 1;
+            });
+            assert!(drained.is_ok());
+        }
+    }
+
+    #[test]
+    fn no_length_leads_the_reader_outside_the_ring() {
+        for description in [u32::MAX.into(), 1 << 31, 4 << 20] {
+            let (mut writer, mut reader) = pair();
+            writer.seal(description, LINE);
+            writer.publish();
+            assert!(reader.drain(1000, |_, _| panic!("delivered")).is_err());
+        }
+    }
+
+    #[test]
+    fn a_file_that_can_shrink_is_refused() {
+        let file = fs::memfd_create("unsealed", MemfdFlags::ALLOW_SEALING).unwrap();
+        fs::ftruncate(&file, 8192).unwrap();
+        assert!(Reader::open(file.as_fd(), Shape { size: 8192, origin: 1 }).is_err());
+    }
+}
