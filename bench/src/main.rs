@@ -3,6 +3,7 @@
 mod results;
 mod usage;
 
+mod run;
 mod xskrtt;
 
 use std::process::ExitCode;
@@ -41,6 +42,7 @@ subcommands! {
     // Looking at results and captures
 
     // The host, and other programs
+    Run => run,
 }
 
 fn main() -> ExitCode {

@@ -1,0 +1,64 @@
+//! The numbers that adverb does not already share with libibverbs.
+
+c_constants! {
+    IBV_NODE_CA: u32 = 1;
+    IBV_TRANSPORT_IB: u32 = 0;
+    IBV_FORK_UNNEEDED: u32 = 2;
+    IBV_ATOMIC_HCA: u32 = 1;
+    IBV_DEVICE_CURR_QP_STATE_MOD: u32 = 1 << 7;
+    IBV_DEVICE_SYS_IMAGE_GUID: u32 = 1 << 11;
+    IBV_DEVICE_RC_RNR_NAK_GEN: u32 = 1 << 12;
+    IBV_VALUES_MASK_RAW_CLOCK: u32 = 1;
+
+    IBV_MTU_256: u32 = 1;
+    IBV_MTU_4096: u32 = 5;
+    IBV_PORT_ACTIVE: u32 = 4;
+    IBV_PORT_CM_SUP: u32 = 1 << 16;
+    IBV_PORT_IP_BASED_GIDS: u32 = 1 << 26;
+    IBV_LINK_LAYER_ETHERNET: u8 = 2;
+    IBV_QPF_GRH_REQUIRED: u8 = 1;
+    IBV_GID_TYPE_ROCE_V2: u32 = 2;
+
+    IBV_ACCESS_ZERO_BASED: u32 = 1 << 5;
+    IBV_ACCESS_HUGETLB: u32 = 1 << 7;
+    IBV_ACCESS_OPTIONAL_RANGE: u32 = 0x3ff << 20;
+    IBV_REREG_MR_ERR_INPUT: i32 = -1;
+
+    IBV_CQ_INIT_ATTR_MASK_FLAGS: u32 = 1;
+    IBV_CREATE_CQ_ATTR_SINGLE_THREADED: u32 = 1;
+    IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN: u32 = 1 << 1;
+    IBV_WC_STANDARD_FLAGS: u64 = 0x7f;
+    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP: u64 = 1 << 7;
+    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK: u64 = 1 << 11;
+
+    IBV_SRQ_LIMIT: u32 = 1 << 1;
+
+    IBV_QP_INIT_ATTR_PD: u32 = 1;
+    IBV_QP_INIT_ATTR_CREATE_FLAGS: u32 = 1 << 2;
+    IBV_QP_INIT_ATTR_MAX_TSO_HEADER: u32 = 1 << 3;
+    IBV_QP_INIT_ATTR_SEND_OPS_FLAGS: u32 = 1 << 6;
+
+    IBV_QPS_SQD: u32 = 4;
+    IBV_MIG_MIGRATED: u32 = 0;
+    IBV_QP_STATE: u32 = 1;
+    IBV_QP_CUR_STATE: u32 = 1 << 1;
+    IBV_QP_ACCESS_FLAGS: u32 = 1 << 3;
+    IBV_QP_PKEY_INDEX: u32 = 1 << 4;
+    IBV_QP_PORT: u32 = 1 << 5;
+    IBV_QP_QKEY: u32 = 1 << 6;
+    IBV_QP_AV: u32 = 1 << 7;
+    IBV_QP_PATH_MTU: u32 = 1 << 8;
+    IBV_QP_TIMEOUT: u32 = 1 << 9;
+    IBV_QP_RETRY_CNT: u32 = 1 << 10;
+    IBV_QP_RNR_RETRY: u32 = 1 << 11;
+    IBV_QP_RQ_PSN: u32 = 1 << 12;
+    IBV_QP_MAX_QP_RD_ATOMIC: u32 = 1 << 13;
+    IBV_QP_ALT_PATH: u32 = 1 << 14;
+    IBV_QP_MIN_RNR_TIMER: u32 = 1 << 15;
+    IBV_QP_SQ_PSN: u32 = 1 << 16;
+    IBV_QP_MAX_DEST_RD_ATOMIC: u32 = 1 << 17;
+    IBV_QP_PATH_MIG_STATE: u32 = 1 << 18;
+    IBV_QP_CAP: u32 = 1 << 19;
+    IBV_QP_DEST_QPN: u32 = 1 << 20;
+    IBV_QP_RATE_LIMIT: u32 = 1 << 25;
+}

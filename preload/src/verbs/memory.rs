@@ -1,0 +1,122 @@
+//! Protection domains and memory regions.
+
+use std::ffi::{c_int, c_void};
+
+use adverb::{Access, Error, Result, raw};
+use rustix::mm::{MsyncFlags, msync};
+
+use crate::abi::*;
+use crate::call;
+use crate::context::Context;
+use crate::object::{Claim, Kind, Object, Serial};
+
+pub type Pd = Object<Domain>;
+type Mr = Object<Region>;
+
+pub struct Domain {
+    pub raw: raw::ProtectionDomain,
+}
+
+impl Kind for Domain {
+    type Public = ibv_pd;
+    const BUSY: &'static str = "the protection domain still has a region, a queue or an address handle";
+}
+
+struct Region {
+    _raw: raw::MemoryRegion,
+    _pd: Claim,
+}
+
+impl Kind for Region {
+    type Public = ibv_mr;
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
+    call::pointer("ibv_alloc_pd", || {
+        // SAFETY: the verbs contract.
+        let (owner, serial) = (unsafe { Context::from_c(context) }?, Serial::next());
+        let public = ibv_pd { context: context.cast(), handle: serial.handle() };
+        Ok(Pd::create(owner, serial, public, Domain { raw: owner.device()?.create_pd()? }).as_c())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
+    // SAFETY: the verbs contract.
+    call::errno("ibv_dealloc_pd", || unsafe { Pd::destroy(pd, |_| ()) })
+}
+
+/// Refuses a range with a hole in it, as pinning would. It touches no page.
+fn check_mapped(start: *mut c_void, length: usize) -> Result<()> {
+    let offset = start.addr() % rustix::param::page_size();
+    // SAFETY: an asynchronous `msync` only looks the range up.
+    let found =
+        unsafe { msync(start.wrapping_byte_sub(offset), length.saturating_add(offset), MsyncFlags::ASYNC) };
+    if length != 0 && found.is_err() {
+        return Err(Error::new(libc::EFAULT, format!("the {length} bytes at {start:p} are not all mapped")));
+    }
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr_iova2(
+    pd: Option<&Pd>,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    flags: u32,
+) -> *mut ibv_mr {
+    call::pointer("ibv_reg_mr", || {
+        let pd = call::required(pd)?;
+        let claim = pd.claim(pd.context())?;
+        let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
+        let rights = flags & !(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED);
+        let access = Access::from_bits(rights).ok_or_else(|| {
+            call::unsupported(format_args!("memory windows or on-demand paging (access flags {flags:#x})"))
+        })?;
+        check_mapped(addr, length)?;
+        // SAFETY: the verbs contract, and the manual's rule that registered memory stays mapped.
+        let region = unsafe { pd.raw.register_at(addr.cast(), length, iova, access) }?;
+        let serial = Serial::next();
+        let public = ibv_mr {
+            context: pd.context().as_c().cast(),
+            pd: pd.as_c(),
+            addr,
+            length,
+            handle: serial.handle(),
+            lkey: region.lkey(),
+            rkey: region.rkey(),
+        };
+        Ok(Mr::create(pd.context(), serial, public, Region { _raw: region, _pd: claim }).as_c())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr_iova(
+    pd: Option<&Pd>,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    flags: u32,
+) -> *mut ibv_mr {
+    // SAFETY: the verbs contract.
+    unsafe { ibv_reg_mr_iova2(pd, addr, length, iova, flags) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr(
+    pd: Option<&Pd>,
+    addr: *mut c_void,
+    length: usize,
+    flags: u32,
+) -> *mut ibv_mr {
+    // SAFETY: the verbs contract.
+    unsafe { ibv_reg_mr_iova2(pd, addr, length, addr as u64, flags) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
+    // SAFETY: the verbs contract.
+    call::errno("ibv_dereg_mr", || unsafe { Mr::destroy(mr, |_| ()) })
+}

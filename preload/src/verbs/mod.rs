@@ -1,0 +1,19 @@
+//! libibverbs' entry points, a file for each kind of object.
+//!
+//! An argument declared as `Option<&Object>` is the C pointer to that object's struct, which lies at its front.
+
+pub mod address;
+mod batch;
+pub mod channel;
+pub mod cq;
+mod cq_ex;
+pub mod device;
+mod events;
+pub mod memory;
+pub mod modify;
+mod post;
+pub mod qp;
+pub mod query;
+pub mod srq;
+mod unsupported;
+mod wr;

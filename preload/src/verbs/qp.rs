@@ -1,0 +1,132 @@
+//! Creating and destroying queue pairs.
+
+use std::ffi::c_int;
+use std::sync::Mutex;
+
+use adverb::raw::{self, QpQueues};
+use adverb::{Access, QpConfig, QpState, QpType, Result};
+
+use super::batch::Batch;
+use super::cq::Cq;
+use super::memory::Pd;
+use super::srq::Srq;
+use crate::abi::*;
+use crate::call;
+use crate::latch::Latch;
+use crate::object::{Claim, Kind, Object, Serial};
+
+pub type Qp = Object<Pair>;
+
+pub struct Pair {
+    pub raw: raw::QueuePair,
+    /// Held by whoever posts sends. It guards the requests that the `ibv_wr_*` calls are building.
+    pub sender: Latch<Batch>,
+    pub receiver: Mutex<()>,
+    /// Held by whoever modifies. It guards the address vector as the program gave it.
+    pub vector: Mutex<ibv_ah_attr>,
+    /// The operations that `ibv_wr_*` may build, a bit for each, if it was created for that interface.
+    pub operations: Option<u64>,
+    _claims: Vec<Claim>,
+}
+
+impl Kind for Pair {
+    type Public = ibv_qp_ex;
+}
+
+impl Pair {
+    /// What the device granted.
+    pub fn capacity(&self) -> ibv_qp_cap {
+        let config = self.raw.config();
+        ibv_qp_cap {
+            max_send_wr: config.send_depth,
+            max_recv_wr: config.recv_depth,
+            max_send_sge: config.max_send_sges,
+            max_recv_sge: config.max_recv_sges,
+            max_inline_data: config.max_inline,
+        }
+    }
+}
+
+fn configure(wanted: &ibv_qp_init_attr, serial: Serial) -> Result<QpConfig> {
+    let mut config = QpConfig::default();
+    config.qp_type = [QpType::Rc, QpType::Uc, QpType::Ud]
+        .into_iter()
+        .find(|&known| known as u32 == wanted.qp_type)
+        .ok_or_else(|| {
+            call::unsupported(format_args!("queue pairs of type {}, only RC, UC and UD", wanted.qp_type))
+        })?;
+    config.send_depth = wanted.cap.max_send_wr;
+    config.recv_depth = wanted.cap.max_recv_wr;
+    config.max_send_sges = wanted.cap.max_send_sge.max(1);
+    config.max_recv_sges = wanted.cap.max_recv_sge.max(1);
+    // NICs grant some room unasked, and programs have come to rely on it.
+    config.max_inline = wanted.cap.max_inline_data.max(config.max_inline);
+    config.signal_all = wanted.sq_sig_all != 0;
+    config.access = Access::empty();
+    config.qkey = 0;
+    config.read_depth = u8::MAX;
+    config.context = serial.0;
+    Ok(config)
+}
+
+/// Creates a queue pair in Reset whose C struct has the functions of `template`, and reports what was granted.
+///
+/// # Safety
+/// The verbs contract.
+pub unsafe fn create(
+    pd: &Pd,
+    wanted: &mut ibv_qp_init_attr,
+    template: ibv_qp_ex,
+    operations: Option<u64>,
+) -> Result<*mut ibv_qp> {
+    let (context, serial) = (pd.context(), Serial::next());
+    let config = configure(wanted, serial)?;
+    // SAFETY: the verbs contract.
+    let (send_cq, recv_cq, srq) =
+        unsafe { (Cq::from_c(wanted.send_cq)?, Cq::from_c(wanted.recv_cq)?, Srq::from_c(wanted.srq).ok()) };
+    let claims = [pd.claim(context), send_cq.claim(context), recv_cq.claim(context)];
+    let claims = claims.into_iter().chain(srq.map(|srq| srq.claim(context))).collect::<Result<_>>()?;
+    let queues = QpQueues { send_cq: &send_cq.raw, recv_cq: &recv_cq.raw, srq: srq.map(|srq| &srq.raw) };
+    let raw = pd.raw.create_qp(&config, queues)?;
+    raw.modify(&QpState::Reset.into())?;
+    let qp_base = ibv_qp {
+        context: context.as_c().cast(),
+        qp_context: wanted.qp_context,
+        pd: pd.as_c(),
+        send_cq: wanted.send_cq,
+        recv_cq: wanted.recv_cq,
+        srq: wanted.srq,
+        handle: serial.handle(),
+        qp_num: raw.qpn(),
+        state: QpState::Reset as u32,
+        qp_type: wanted.qp_type,
+        ..Default::default()
+    };
+    let (sender, receiver, vector) = Default::default();
+    let body = Pair { raw, sender, receiver, vector, operations, _claims: claims };
+    wanted.cap = body.capacity();
+    Ok(Qp::create(context, serial, ibv_qp_ex { qp_base, ..template }, body).as_c())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_create_qp(
+    pd: Option<&Pd>,
+    wanted: Option<&mut ibv_qp_init_attr>,
+) -> *mut ibv_qp {
+    // SAFETY: the verbs contract.
+    call::pointer("ibv_create_qp", || unsafe {
+        create(call::required(pd)?, call::required(wanted)?, ibv_qp_ex::default(), None)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
+    // SAFETY: the verbs contract.
+    call::errno("ibv_destroy_qp", || unsafe { Qp::destroy(qp, |_| ()) })
+}
+
+/// 0: only a message's last byte is sure to come last, not each byte after the one before it.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_qp_data_in_order(_: *mut ibv_qp, _operation: u32, _flags: u32) -> c_int {
+    0
+}

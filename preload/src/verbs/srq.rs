@@ -1,0 +1,87 @@
+//! Shared receive queues.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use adverb::{SrqConfig, raw};
+
+use super::memory::Pd;
+use crate::abi::*;
+use crate::call;
+use crate::object::{Claim, Kind, Object, Serial};
+
+pub type Srq = Object<SharedQueue>;
+
+pub struct SharedQueue {
+    pub raw: raw::SharedReceiveQueue,
+    pub poster: Mutex<()>,
+    /// The limit that it is armed with, until the program takes that event.
+    pub limit: AtomicU32,
+    _pd: Claim,
+}
+
+impl Kind for SharedQueue {
+    type Public = ibv_srq;
+    const BUSY: &'static str = "a queue pair still uses the shared receive queue";
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ibv_create_srq(pd: Option<&Pd>, wanted: Option<&mut ibv_srq_init_attr>) -> *mut ibv_srq {
+    call::pointer("ibv_create_srq", || {
+        let (pd, wanted, serial) = (call::required(pd)?, call::required(wanted)?, Serial::next());
+        let claim = pd.claim(pd.context())?;
+        let mut config = SrqConfig::default();
+        (config.depth, config.max_sges, config.context) =
+            (wanted.attr.max_wr, wanted.attr.max_sge.max(1), serial.0);
+        let raw = pd.raw.create_srq(&config)?;
+        (wanted.attr.max_wr, wanted.attr.max_sge) = (raw.config().depth, raw.config().max_sges);
+        let public = ibv_srq {
+            context: pd.context().as_c().cast(),
+            srq_context: wanted.srq_context,
+            pd: pd.as_c(),
+            handle: serial.handle(),
+            ..Default::default()
+        };
+        let body = SharedQueue { raw, poster: Mutex::default(), limit: 0.into(), _pd: claim };
+        Ok(Srq::create(pd.context(), serial, public, body).as_c())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_modify_srq(srq: Option<&Srq>, changes: Option<&ibv_srq_attr>, mask: u32) -> c_int {
+    call::errno("ibv_modify_srq", || {
+        let (srq, limit) = (call::required(srq)?, call::required(changes)?.srq_limit);
+        srq.context().device()?;
+        match mask {
+            0 => Ok(()),
+            IBV_SRQ_LIMIT => {
+                // First, because the event may come at once and reset it.
+                let before = srq.limit.swap(limit, Ordering::Relaxed);
+                srq.raw.arm_limit(limit).inspect_err(|_| srq.limit.store(before, Ordering::Relaxed))
+            }
+            _ => Err(call::unsupported("resizing a shared receive queue")),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_srq(srq: Option<&Srq>, out: Option<&mut MaybeUninit<ibv_srq_attr>>) -> c_int {
+    call::errno("ibv_query_srq", || {
+        let srq = call::required(srq)?;
+        let (config, srq_limit) = (srq.raw.config(), srq.limit.load(Ordering::Relaxed));
+        call::required(out)?.write(ibv_srq_attr {
+            max_wr: config.depth,
+            max_sge: config.max_sges,
+            srq_limit,
+        });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {
+    // SAFETY: the verbs contract.
+    call::errno("ibv_destroy_srq", || unsafe { Srq::destroy(srq, |_| ()) })
+}
