@@ -6,7 +6,7 @@
 
 use super::{MICROSECOND, MILLISECOND};
 
-/// The least time between two CNPs for one queue pair, and between two cuts.
+/// The least time between two CNPs for one queue pair.
 pub const CNP_INTERVAL: u64 = 50 * MICROSECOND;
 /// Rates are bytes per nanosecond. This is 10 Mbit/s.
 const SLOWEST: f32 = 0.00125;
@@ -15,13 +15,14 @@ const FASTEST: f32 = 100.0;
 /// How fast α, the estimate of how often congestion is reported, follows the evidence.
 const GAIN: f32 = 1.0 / 16.0;
 const FAST_RECOVERY_STEPS: u32 = 5;
-const ADDITIVE_STEPS: u32 = 15;
-/// A step lasts at least this long, and at least as long as sending `STEP_BYTES` takes: a slow sender draws few
-/// marks, and must not take their absence for spare capacity.
-const STEP_TIME: u64 = 55 * MICROSECOND;
-const STEP_BYTES: f32 = 8192.0;
-/// The additive increase, 20 Mbit/s.
-const INCREASE: f32 = 0.0025;
+/// The rate changes at most this often. A NIC takes a tenth of it, but a software sender's bursts fill queues that
+/// take this long to drain, and cutting again before a cut can have shown makes the rate collapse.
+const STEP_TIME: u64 = 500 * MICROSECOND;
+/// The additive increase, 2 Mbit/s.
+const INCREASE: f32 = 0.00025;
+/// The hyper increase: a share of the rate that grows by this with each quiet step, up to the steepest.
+const ACCELERATION: f32 = 1.0 / 2048.0;
+const STEEPEST: f32 = 1.0 / 8.0;
 /// What a late timer may make up for in one burst.
 const BURST_TIME: u64 = 20 * MICROSECOND;
 const METER_PERIOD: u64 = MILLISECOND / 2;
@@ -46,23 +47,18 @@ impl Dcqcn {
         }
         self.rate = (self.rate * (1.0 - self.alpha / 2.0)).max(SLOWEST);
         self.alpha += GAIN * (1.0 - self.alpha);
-        (self.steps, self.stepped_at, self.cut_at) = (0, now, now);
+        // CNPs count again from one step on, and only a whole step without one is a reason to speed up.
+        (self.steps, self.stepped_at, self.cut_at) = (0, now + STEP_TIME, now);
     }
 
     /// Takes the steps that are due. Being lazy, it needs no timer.
     fn recover(&mut self, now: u64) {
-        while self.rate < FASTEST {
-            let next_step = self.stepped_at + STEP_TIME.max((STEP_BYTES / self.rate) as u64);
-            if now < next_step {
-                break;
-            }
-            (self.steps, self.stepped_at) = (self.steps + 1, next_step);
+        while self.rate < FASTEST && now >= self.stepped_at + STEP_TIME {
+            (self.steps, self.stepped_at) = (self.steps + 1, self.stepped_at + STEP_TIME);
             self.alpha *= 1.0 - GAIN;
             self.target = self.target.min(2.0 * self.rate);
-            if self.steps > FAST_RECOVERY_STEPS + ADDITIVE_STEPS {
-                self.target += INCREASE.max(self.target / 64.0);
-            } else if self.steps > FAST_RECOVERY_STEPS {
-                self.target += INCREASE;
+            if let Some(quiet) = self.steps.checked_sub(FAST_RECOVERY_STEPS) {
+                self.target += INCREASE + self.target * STEEPEST.min(quiet as f32 * ACCELERATION);
             }
             self.rate = (self.rate + self.target) / 2.0;
         }
@@ -137,7 +133,7 @@ impl Pacer {
         let fresh =
             Dcqcn { rate: measured, target: measured, alpha: 1.0, steps: 0, stepped_at: now, cut_at: 0 };
         let state = self.congestion.get_or_insert(fresh);
-        if state.cut_at == 0 || now >= state.cut_at + CNP_INTERVAL * 3 / 4 {
+        if state.cut_at == 0 || now >= state.cut_at + STEP_TIME {
             state.recover(now);
             // A rate far above what is really sent would take many cuts to bite.
             state.rate = state.rate.min(2.0 * measured);
