@@ -35,6 +35,8 @@ pub mod raw;
 mod safe;
 #[cfg(feature = "std")]
 mod threads;
+#[cfg(feature = "std")]
+pub mod xsk;
 
 #[cfg(feature = "std")]
 pub use error::{Error, PostError, Result};

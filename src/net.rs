@@ -110,7 +110,8 @@ fn is_link_local(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
-fn path_mtu(ip_mtu: u32, ip: IpAddr, what: &str) -> Result<u32> {
+/// The largest path MTU whose packets to `ip` fit `ip_mtu`, which is that of `what`.
+pub fn path_mtu(ip_mtu: u32, ip: IpAddr, what: &str) -> Result<u32> {
     wire::path_mtu_within((ip_mtu as usize).saturating_sub(wire::ip::headers_len(ip))).ok_or_else(|| {
         Error::new(libc::EMSGSIZE, format!("{what} has an MTU of {ip_mtu}, and RoCEv2 needs at least 340"))
     })

@@ -6,6 +6,7 @@
 pub mod ports;
 pub mod shm;
 pub mod udp;
+pub mod xdp;
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;

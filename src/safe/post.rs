@@ -78,7 +78,9 @@ impl Gate {
         let (remote_key, remote_qpn, address_handle) = match request.destination {
             None if !datagrams => (request.remote.key, 0, ptr::null()),
             None => {
-                return Err(Error::invalid("a request on a UD queue pair needs a destination; add `.to(..)`"));
+                return Err(Error::invalid(
+                    "a request on a UD queue pair needs a destination; add `.to(..)`",
+                ));
             }
             Some(_) if !datagrams || !request.op.is_send() => {
                 return Err(Error::invalid("only a SEND on a UD queue pair takes a destination"));

@@ -1,12 +1,13 @@
 //! The choice of link. It is made at open and matched once per run, so no packet pays for it.
 
 use crate::error::{Error, Result};
-use crate::link::{Opened, shm, udp};
+use crate::link::{Opened, shm, udp, xdp};
 use crate::options::DeviceName;
 
 pub enum AnyLink {
     Udp(udp::Udp),
     Shm(shm::Shm),
+    Xdp(xdp::Xdp),
 }
 
 /// Evaluates `$body` with `$link` bound to the concrete link.
@@ -15,6 +16,7 @@ macro_rules! with_link {
         match $any {
             $crate::device::soft::links::AnyLink::Udp($link) => $body,
             $crate::device::soft::links::AnyLink::Shm($link) => $body,
+            $crate::device::soft::links::AnyLink::Xdp($link) => $body,
         }
     };
 }
@@ -28,6 +30,7 @@ pub fn open(name: &mut DeviceName, traffic_class: u8) -> Result<Opened<AnyLink>>
     match name.kind.as_str() {
         "udp" => Ok(wrap(udp::open(target, options, traffic_class)?, AnyLink::Udp)),
         "shm" => Ok(wrap(shm::open(target, options)?, AnyLink::Shm)),
+        "xdp" => Ok(wrap(xdp::open(target, options)?, AnyLink::Xdp)),
         kind => Err(Error::new(
             libc::ENODEV,
             format!("{kind:?} is no kind of device; use udp:IP, xdp:IFNAME, shm:NAME, verbs:DEVICE or auto"),

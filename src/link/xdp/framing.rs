@@ -1,0 +1,78 @@
+//! Puts headers and an ICRC around outgoing packets. Both depend only on route and length, so they are kept.
+
+use crate::link::Route;
+use crate::wire::icrc::{self, Seed};
+use crate::xsk::{Envelope, Headers};
+
+/// A message has packets of up to three lengths, and ACKs have another.
+const TEMPLATES: usize = 4;
+
+/// A MAC address as [`Route::next_hop`].
+pub fn next_hop([a, b, c, d, e, f]: [u8; 6]) -> u64 {
+    u64::from_le_bytes([a, b, c, d, e, f, 0, 0])
+}
+
+/// What the frames for one route, traffic class and length share.
+#[derive(Clone, Copy)]
+pub struct Template {
+    route: Route,
+    traffic_class: u8,
+    length: usize,
+    headers: Headers,
+    seed: Seed,
+}
+
+impl Template {
+    fn new(ours: &Envelope, route: Route, traffic_class: u8, length: usize) -> Self {
+        let [destination_mac @ .., _, _] = route.next_hop.to_le_bytes();
+        let headers =
+            Envelope { destination_mac, destination: route.peer, traffic_class, ..*ours }.headers(length);
+        let seed = Seed::of_headers(&headers.as_bytes()[ours.ip_at()..]).unwrap_or_default();
+        Self { route, traffic_class, length, headers, seed }
+    }
+
+    #[inline]
+    pub fn frame_len(&self) -> usize {
+        self.headers.as_bytes().len() + self.length
+    }
+
+    #[inline]
+    pub fn write(&self, frame: &mut [u8], fill: impl FnOnce(&mut [u8])) {
+        let (headers, packet) = frame.split_at_mut(self.headers.as_bytes().len());
+        headers.copy_from_slice(self.headers.as_bytes());
+        fill(packet);
+        icrc::seal(self.seed, packet);
+    }
+}
+
+pub struct Framing {
+    ours: Envelope,
+    templates: [Template; TEMPLATES],
+    oldest: usize,
+}
+
+impl Framing {
+    /// `ours` gives the sender's half of every frame.
+    pub fn new(ours: Envelope) -> Self {
+        let unused = Template::new(&ours, Route { peer: ours.source, mtu: 0, next_hop: 0 }, 0, 0);
+        Self { ours, templates: [unused; TEMPLATES], oldest: 0 }
+    }
+
+    pub fn link_header_len(&self) -> usize {
+        self.ours.ip_at()
+    }
+
+    #[inline]
+    pub fn template(&mut self, route: &Route, traffic_class: u8, length: usize) -> &Template {
+        let fits = |kept: &Template| {
+            kept.length == length && kept.traffic_class == traffic_class && kept.route == *route
+        };
+        let at = self.templates.iter().position(fits).unwrap_or_else(|| {
+            let at = self.oldest;
+            self.templates[at] = Template::new(&self.ours, *route, traffic_class, length);
+            self.oldest = (at + 1) % TEMPLATES;
+            at
+        });
+        &self.templates[at]
+    }
+}

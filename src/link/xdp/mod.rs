@@ -1,0 +1,192 @@
+//! RoCEv2 over AF_XDP rings. Receiving makes no system call, and sending makes one for up to 32 packets.
+
+#![forbid(unsafe_code)]
+
+mod framing;
+mod loopback;
+mod unpacking;
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use framing::Framing;
+use loopback::Loopback;
+use rustix::event::epoll;
+use unpacking::Unpacker;
+
+use super::{Capacity, Control, Link, Opened, Origin, Properties, Route};
+use crate::error::{Error, Result};
+use crate::memory::Span;
+use crate::net::{self, LocalAddress};
+use crate::options::Options;
+use crate::types::{Counters, DeviceKind};
+use crate::wire::{self, ROCE_PORT};
+use crate::xsk::{Config, Router, Socket};
+
+/// Frames for each `receive`: few enough that their ACK keeps the sender going.
+const BURST: usize = 64;
+/// The next hop of a route to this very device. No MAC address has these upper bits.
+const OURSELVES: u64 = u64::MAX;
+const MAX_PACKET: usize = wire::MAX_HEADERS_LEN + 4096 + wire::ICRC_LEN;
+
+pub struct Xdp {
+    socket: Socket,
+    framing: Framing,
+    unpacker: Unpacker,
+    loopback: Loopback,
+    /// The kernel takes no frames, because the interface is down or gone.
+    down: bool,
+    discarded: u64,
+}
+
+struct XdpControl {
+    router: Arc<Router>,
+    wakeup: OwnedFd,
+    local: SocketAddr,
+    mtu: u32,
+}
+
+/// Opens rings on `target`: an interface, or one of its IP addresses or subnets.
+pub fn open(target: &str, options: &mut Options) -> Result<Opened<Xdp>> {
+    let mut config = take_config(options)?;
+    let address = LocalAddress::find(target)?;
+    config.address = Some(address.ip);
+    let socket = Socket::open(&address.interface, &config)?;
+
+    let (info, local) = (socket.info(), SocketAddr::new(address.ip, config.port));
+    let framing = Framing::new(socket.router().envelope([0; 6], local, local));
+    let mtu =
+        net::path_mtu((info.max_frame - framing.link_header_len()) as u32, address.ip, &address.interface)?;
+    let is_first = LocalAddress::find(&address.interface).is_ok_and(|first| first == address);
+    let properties = Properties {
+        kind: DeviceKind::Xdp,
+        name: if is_first { format!("xdp:{}", address.interface) } else { format!("xdp:{}", address.ip) },
+        description: info.description.clone(),
+        interface: address.interface,
+        local,
+        mtu,
+        // The other half of the ring is for what the peer sends of its own accord. 4096 bytes take two slots.
+        capacity: Capacity { packets: info.ring_size / 2, bytes: info.ring_size * 1024 },
+    };
+    let wakeup = watch(&socket).map_err(|e| Error::os("watch AF_XDP sockets", e))?;
+    let control = Box::new(XdpControl { router: socket.router().clone(), wakeup, local, mtu });
+    let (unpacker, loopback) = (Unpacker::default(), Loopback::new(local));
+    let link = Xdp { socket, framing, unpacker, loopback, down: false, discarded: 0 };
+    Ok(Opened { link, control, properties })
+}
+
+fn take_config(options: &mut Options) -> Result<Config> {
+    let mut config = Config::new(options.number("port", 1..=u16::MAX)?.unwrap_or(ROCE_PORT));
+    config.mode = options.take_with("mode", "zero-copy, native or generic", |text| text.parse().ok())?;
+    config.queue = options.number("queue", 0..=u16::MAX.into())?.unwrap_or(config.queue);
+    config.ring_size = options.number("ring", Config::RING_SIZES)?;
+    for (key, value) in [
+        ("steer", &mut config.steer),
+        ("need_wakeup", &mut config.need_wakeup),
+        ("busy_poll", &mut config.busy_poll),
+        ("defer_irqs", &mut config.defer_irqs),
+    ] {
+        *value = options.switch(key)?.unwrap_or(*value);
+    }
+    Ok(config)
+}
+
+/// One descriptor that is readable while any queue has frames.
+fn watch(socket: &Socket) -> io::Result<OwnedFd> {
+    let queues: Vec<_> = socket.descriptors().collect();
+    // An epoll set is called back for every burst, even while nobody waits on it.
+    if let [only] = queues[..] {
+        return only.try_clone_to_owned();
+    }
+    let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+    for queue in queues {
+        epoll::add(&set, queue, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+    }
+    Ok(set)
+}
+
+impl Xdp {
+    #[inline]
+    fn transmit(&mut self) -> bool {
+        let outcome = self.socket.flush();
+        self.down = outcome.is_err();
+        outcome.unwrap_or(true)
+    }
+
+    /// A link that is down loses packets, so that queue pairs run into their timeouts and do not wait for ever.
+    #[cold]
+    #[inline(never)]
+    fn discard(&mut self, length: usize, fill: impl FnOnce(&mut [u8])) {
+        fill(&mut [0; MAX_PACKET][..length]);
+        self.discarded += 1;
+    }
+}
+
+impl Link for Xdp {
+    #[inline]
+    fn send(
+        &mut self,
+        route: &Route,
+        traffic_class: u8,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        if route.next_hop == OURSELVES {
+            return self.loopback.send(traffic_class, length, fill);
+        }
+        if self.socket.has_full_batch() || self.down {
+            self.transmit();
+        }
+        if self.down {
+            self.discard(length, fill);
+            return true;
+        }
+        let template = self.framing.template(route, traffic_class, length);
+        let Ok(frame) = self.socket.reserve(template.frame_len()) else { return false };
+        template.write(frame, fill);
+        true
+    }
+
+    #[inline]
+    fn flush(&mut self) -> bool {
+        // No descriptor announces looped packets, so they count as unsent, which brings the engine back.
+        self.transmit() && self.loopback.is_empty()
+    }
+
+    #[inline]
+    fn receive(&mut self, mut deliver: impl FnMut(&Origin, Span<'_>)) -> bool {
+        let looped = self.loopback.receive(&mut deliver);
+        self.socket.receive(BURST, |frame| self.unpacker.unpack(frame.bytes, &mut deliver)) > 0 || looped
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.loopback.is_empty() && !self.socket.has_frames()
+    }
+
+    fn counters(&self) -> Counters {
+        let (lost, unpacked) = (self.socket.statistics(), self.unpacker.counters);
+        Counters {
+            dropped_overflow: lost.dropped,
+            dropped_malformed: unpacked.dropped_malformed + lost.bypassed,
+            send_errors: lost.send_errors + self.discarded,
+            ..unpacked
+        }
+    }
+}
+
+impl Control for XdpControl {
+    fn route(&self, peer: SocketAddr) -> Result<Route> {
+        if peer == self.local {
+            return Ok(Route { peer, mtu: self.mtu, next_hop: OURSELVES });
+        }
+        let (envelope, ip_mtu) = self.router.find(peer)?;
+        let mtu = net::path_mtu(ip_mtu, peer.ip(), &format!("the route to {}", peer.ip()))?.min(self.mtu);
+        Ok(Route { peer, mtu, next_hop: framing::next_hop(envelope.destination_mac) })
+    }
+
+    fn wakeup(&self) -> BorrowedFd<'_> {
+        self.wakeup.as_fd()
+    }
+}
