@@ -245,6 +245,18 @@
 // In adv_qp_config.flags: treat every send request as signalled.
 #define ADV_QP_SIGNAL_ALL 1
 
+// Both queue pairs are ready.
+#define ADV_CONNECTION_ESTABLISHED 2
+
+// Either side has ended the connection.
+#define ADV_CONNECTION_DISCONNECTED 3
+
+// It was refused, or the peer did not answer: adv_connection_error() tells.
+#define ADV_CONNECTION_FAILED 4
+
+// In adv_connect_config.flags and adv_accept_config.flags: return at once. The first event then tells the outcome.
+#define ADV_CONNECT_NO_WAIT 1
+
 // In adv_qp_attributes.mask, each ADV_ATTR_ bit marks the field of the same name as valid.
 #define ADV_ATTR_STATE 1
 
@@ -284,11 +296,20 @@ typedef struct adv_address_handle adv_address_handle;
 // Zeroed memory on the largest pages that the host gives.
 typedef struct adv_arena adv_arena;
 
+// A connection, or the attempt at one. When either side ends it, its queue pair moves to ADV_STATE_ERROR.
+typedef struct adv_connection adv_connection;
+
+// A peer's wish to connect. adv_accept() or adv_reject() ends it.
+typedef struct adv_connection_request adv_connection_request;
+
 // A completion queue: where requests report their end.
 typedef struct adv_cq adv_cq;
 
 // An open RDMA device.
 typedef struct adv_device adv_device;
+
+// Takes connection requests for one port.
+typedef struct adv_listener adv_listener;
 
 // A protection domain: a set of regions, and the queue pairs that may reach them.
 typedef struct adv_pd adv_pd;
@@ -478,6 +499,63 @@ typedef struct adv_endpoint {
     // Zero.
     uint8_t reserved[11];
 } adv_endpoint;
+
+
+// What a listener is created with.
+typedef struct adv_listen_config {
+    // sizeof(adv_listen_config).
+    uint32_t size;
+    // The type of queue pair that it serves. Default ADV_QP_RC. UD has ports of its own.
+    uint32_t qp_type;
+    // Requests that may wait to be taken, at most 4096. Later ones are ignored, and so repeated. Default 128.
+    uint32_t backlog;
+} adv_listen_config;
+
+// What is known of the other side of a request or a connection.
+typedef struct adv_peer_info {
+    // Set it to sizeof(adv_peer_info) before the call.
+    uint32_t size;
+    // Its port.
+    uint16_t port;
+    // After a refusal, the InfiniBand specification's reason: 8 if nothing listens, 28 if the program said no.
+    uint16_t reject_reason;
+    // Its IP address, as text.
+    char ip[48];
+    // Its queue pair, or zeros until it has told. For UD this is where to send datagrams.
+    struct adv_endpoint endpoint;
+    // Bytes of `private_data` that arrived. The sender's length does not travel, so they are padded with zeros.
+    uint32_t private_data_length;
+    // What it sent with its request, acceptance or refusal.
+    uint8_t private_data[260];
+} adv_peer_info;
+
+// How a request is accepted.
+typedef struct adv_accept_config {
+    // sizeof(adv_accept_config).
+    uint32_t size;
+    // 0 or ADV_CONNECT_NO_WAIT.
+    uint32_t flags;
+    // Bytes for the requester.
+    const void *private_data;
+    // How many: at most 196, or 136 for UD.
+    size_t private_data_length;
+} adv_accept_config;
+
+// How a connection is asked for.
+typedef struct adv_connect_config {
+    // sizeof(adv_connect_config).
+    uint32_t size;
+    // 0 or ADV_CONNECT_NO_WAIT.
+    uint32_t flags;
+    // How long the peer may take to accept. Default 10,000.
+    uint32_t timeout_ms;
+    // The port that the listener sees the request come from. By default any.
+    uint32_t source_port;
+    // Bytes for the listener to see before it decides.
+    const void *private_data;
+    // How many: at most 56, or 180 for UD.
+    size_t private_data_length;
+} adv_connect_config;
 
 // A queue pair's attributes, or changes to them. Only the fields in `mask` count, and in them 0 means 0.
 // Those without a comment are as in adv_qp_config.
@@ -727,6 +805,69 @@ int adv_query_endpoint_toward(const struct adv_qp *qp, const char *peer_ip, stru
 // Connects an RC or UC queue pair to the peer's, with the smaller of the two path MTUs. It sends nothing, and
 // the peer must make the same call.
 int adv_connect_qp(const struct adv_qp *qp, const struct adv_endpoint *peer);
+
+// Listens on `port` of the device's IP address, or on any free port if that is 0. `config` may be NULL.
+// These ports are librdmacm's, not those of TCP or UDP. One that is taken gives -EADDRINUSE.
+int adv_listen(const struct adv_device *device,
+               uint16_t port,
+               const struct adv_listen_config *config,
+               struct adv_listener **out);
+
+// Stops listening, and refuses the requests that were not taken. Its connections go on.
+void adv_destroy_listener(struct adv_listener *listener);
+
+// The port that it listens on.
+uint16_t adv_listener_port(const struct adv_listener *listener);
+
+// Returns a descriptor that is readable while a request waits. Do not read or close it.
+int adv_listener_event_fd(const struct adv_listener *listener);
+
+// Takes the oldest request and returns 1, or returns 0 if none comes within `timeout_ms`. A negative timeout waits
+// for ever.
+int adv_take_connection_request(const struct adv_listener *listener,
+                                int timeout_ms,
+                                struct adv_connection_request **out);
+
+// Fills `info`, whose `size` must be set, with who asks and with what private data.
+int adv_query_connection_request(const struct adv_connection_request *request, struct adv_peer_info *info);
+
+// Accepts with `qp`, whose receives should be posted, and waits until both queue pairs are ready. `config` may be
+// NULL. It destroys `request` in any case, and a failure refuses it. A requester that has gone gives -ETIMEDOUT.
+int adv_accept(struct adv_connection_request *request,
+               const struct adv_qp *qp,
+               const struct adv_accept_config *config,
+               struct adv_connection **out);
+
+// Refuses, with at most 148 bytes of private data, or 136 for UD. It destroys and refuses `request` in any case.
+int adv_reject(struct adv_connection_request *request, const void *private_data, size_t length);
+
+// Connects `qp`, whose receives should be posted, to the listener on `port` of `host`, a name or an IP address.
+// It waits until both queue pairs are ready, and `config` may be NULL. A refusal gives -ECONNREFUSED and silence
+// -ETIMEDOUT; `qp` may then try again. For UD it only looks up the listener's queue pair.
+int adv_connect(const struct adv_qp *qp,
+                const char *host,
+                uint16_t port,
+                const struct adv_connect_config *config,
+                struct adv_connection **out);
+
+// Fills `info`, whose `size` must be set. To read a refusal's private data, connect with ADV_CONNECT_NO_WAIT.
+int adv_query_connection(const struct adv_connection *connection, struct adv_peer_info *info);
+
+// Returns a descriptor that is readable while an event waits. Do not read or close it.
+int adv_connection_event_fd(const struct adv_connection *connection);
+
+// Takes the oldest event and returns it, as one of ADV_CONNECTION_, or returns 0 if none comes within `timeout_ms`.
+// A negative timeout waits for ever.
+int adv_take_connection_event(const struct adv_connection *connection, int timeout_ms);
+
+// Returns 0, or after ADV_CONNECTION_FAILED the negative errno that a waiting call would have, with its message.
+int adv_connection_error(const struct adv_connection *connection);
+
+// Ends the connection or the attempt, without waiting. Both sides then get ADV_CONNECTION_DISCONNECTED.
+int adv_disconnect(const struct adv_connection *connection);
+
+// Disconnects, if nobody has, and gives up the handle.
+void adv_destroy_connection(struct adv_connection *connection);
 
 // Changes a queue pair's state or attributes: all of them, or on failure none.
 //

@@ -25,6 +25,8 @@ mod completion_queue;
 
 mod queue_pair;
 
+mod connection;
+
 mod attributes;
 
 mod address_handle;

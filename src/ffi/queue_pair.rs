@@ -69,16 +69,7 @@ impl adv_qp_config {
     fn with_defaults(&self) -> Result<QpConfig> {
         let default = QpConfig::default();
         Ok(QpConfig {
-            qp_type: match self.qp_type {
-                0 | ADV_QP_RC => QpType::Rc,
-                ADV_QP_UC => QpType::Uc,
-                ADV_QP_UD => QpType::Ud,
-                other => {
-                    return Err(Error::invalid(format!(
-                        "qp_type is {other}; use ADV_QP_RC, ADV_QP_UC or ADV_QP_UD"
-                    )));
-                }
-            },
+            qp_type: qp_type(self.qp_type)?,
             signal_all: known_bits(self.flags, ADV_QP_SIGNAL_ALL, "adv_qp_config.flags")? != 0,
             send_depth: or_default(self.send_depth, default.send_depth),
             recv_depth: or_default(self.recv_depth, default.recv_depth),
@@ -118,6 +109,15 @@ impl adv_qp_config {
             context: config.context,
             srq: ptr::null(),
         }
+    }
+}
+
+pub(super) fn qp_type(number: u32) -> Result<QpType> {
+    match number {
+        0 | ADV_QP_RC => Ok(QpType::Rc),
+        ADV_QP_UC => Ok(QpType::Uc),
+        ADV_QP_UD => Ok(QpType::Ud),
+        other => Err(Error::invalid(format!("qp_type is {other}; use ADV_QP_RC, ADV_QP_UC or ADV_QP_UD"))),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Connecting by IP address and port, with the standard connection management messages.
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -264,6 +265,24 @@ impl Connection {
     /// Ends the connection or the attempt, without waiting. `Disconnected` follows, within 3 s on a software device.
     pub fn disconnect(&self) -> Result<()> {
         self.0.disconnect()
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener on {}", self.local_addr())
+    }
+}
+
+impl fmt::Debug for ConnectionRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ConnectionRequest from {}", self.peer_addr())
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Connection from {} to {}", self.local_addr(), self.peer_addr())
     }
 }
 

@@ -9,6 +9,7 @@
 mod address_handle;
 mod buffer;
 mod completion_queue;
+mod connection;
 mod device;
 mod domain;
 mod post;
@@ -21,8 +22,11 @@ mod spin;
 pub use address_handle::AddressHandle;
 pub use buffer::Buffer;
 pub use completion_queue::{CompletionQueue, CqHandle};
+pub use connection::{ConnectionRequest, Listener};
 pub use device::{Device, ProtectionDomain};
 pub use queue_pair::{QpQueues, QueuePair, RecvQueue, SendQueue};
 pub use region::{Piece, Region, Remote};
 pub use request::{Pieces, Receive, Request, Source};
 pub use shared_receive_queue::{SharedReceiveQueue, SrqHandle};
+
+pub use crate::raw::Connection;
