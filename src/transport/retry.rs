@@ -9,6 +9,7 @@ const PATIENT_PROBE: u64 = 2 * MILLISECOND;
 const EAGER_PROBE: u64 = 200 * MICROSECOND;
 /// A software peer can be off its CPU for longer than the smallest timeouts, so they are raised to 16.8 ms.
 const SHORTEST_TIMEOUT_CODE: u8 = 12;
+const MOST_BACKOFF: u8 = 9;
 const UNLIMITED_RNR_RETRIES: u8 = 7;
 
 /// What a silence calls for.
@@ -28,6 +29,9 @@ pub struct Retry {
     /// The last send or progress.
     active_at: u64,
     probes: u8,
+    /// Doublings of the wait before a probe. They last until a round trip is measured or a loss is proved: a probe
+    /// spoils the measurement, so a path slower than the first wait would otherwise be probed for ever.
+    backoff: u8,
     timeouts: u8,
     refusals: u8,
     smoothed_rtt: u64,
@@ -55,6 +59,11 @@ impl Retry {
         self.timed = None;
     }
 
+    /// The peer has reported a gap, so silence was no sign of a slow path.
+    pub fn on_proof_of_loss(&mut self) {
+        self.backoff = 0;
+    }
+
     /// Everything before `oldest` has been acknowledged, and some of it just now.
     #[inline]
     pub fn on_progress(&mut self, oldest: Psn, now: u64) {
@@ -62,6 +71,7 @@ impl Retry {
             let sample = now.saturating_sub(sent);
             self.smoothed_rtt =
                 if self.smoothed_rtt == 0 { sample } else { (7 * self.smoothed_rtt + sample) / 8 };
+            self.backoff = 0;
         }
         (self.silent_since, self.active_at) = (now, now);
         (self.probes, self.timeouts, self.refusals) = (0, 0, 0);
@@ -92,18 +102,22 @@ impl Retry {
             self.timeouts = self.timeouts.saturating_add(1);
             if self.timeouts > parameters.retry_count { Verdict::GiveUp } else { Verdict::Retry }
         } else if now >= self.probe_at(lossy) {
-            self.active_at = now;
-            self.probes = self.probes.saturating_add(1);
-            Verdict::Probe(self.probes)
+            Verdict::Probe(self.probe(now))
         } else {
             Verdict::Wait
         }
     }
 
+    fn probe(&mut self, now: u64) -> u8 {
+        (self.active_at, self.backoff) = (now, (self.backoff + 1).min(MOST_BACKOFF));
+        self.probes = self.probes.saturating_add(1);
+        self.probes
+    }
+
     #[inline]
     fn probe_at(&self, lossy: bool) -> u64 {
         let first = (2 * self.smoothed_rtt).max(if lossy { EAGER_PROBE } else { PATIENT_PROBE });
-        self.active_at + (first << self.probes.min(9))
+        self.active_at + (first << self.backoff)
     }
 
     #[inline]
@@ -124,6 +138,26 @@ fn rnr_delay(code: u8) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use super::{MILLISECOND, Psn, Retry};
+
+    #[test]
+    fn a_slow_path_is_learnt_and_then_not_probed() {
+        let (mut retry, mut now, round_trip) = (Retry::default(), 0, 20 * MILLISECOND);
+        let probes = [0, 1, 2, 3].map(|psn| {
+            let (answered, mut probes) = (now + round_trip, 0);
+            retry.on_send(true, now);
+            retry.time(Psn::new(psn), now);
+            while retry.probe_at(false) < answered {
+                probes = retry.probe(retry.probe_at(false));
+                retry.on_retransmit();
+            }
+            now = answered;
+            retry.on_progress(Psn::new(psn + 1), now);
+            probes
+        });
+        assert_eq!((probes, retry.smoothed_rtt), ([3, 1, 0, 0], round_trip));
+    }
+
     #[test]
     fn rnr_timer_codes_match_the_specification() {
         let microseconds = [1, 2, 3, 7, 12, 31, 0].map(|code| super::rnr_delay(code) / 1000);

@@ -103,6 +103,7 @@ impl Requester {
         common.counters.dropped_out_of_sequence += 1;
         // Rising PSNs are the rest of the same burst. A falling one means that the repeat has a gap too.
         if self.overtaken_by.replace(psn).is_none_or(|latest| psn.is_before(latest)) {
+            self.retry.on_proof_of_loss();
             self.on_loss();
         }
     }
@@ -111,7 +112,10 @@ impl Requester {
     fn on_nak(&mut self, common: &mut Common, nak: Nak) {
         common.counters.naks_received += 1;
         let status = match nak {
-            Nak::Sequence => return self.on_loss(),
+            Nak::Sequence => {
+                self.retry.on_proof_of_loss();
+                return self.on_loss();
+            }
             Nak::InvalidRequest => Status::REMOTE_INVALID_REQUEST,
             Nak::RemoteAccess => Status::REMOTE_ACCESS,
             Nak::RemoteOperation => Status::REMOTE_OPERATION,
