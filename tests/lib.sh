@@ -49,6 +49,13 @@ need_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# Builds the workspace's programs and examples, and puts their folder in $built.
+build_workspace() {
+  cargo build --quiet --locked --workspace --bins --examples --lib
+  # shellcheck disable=SC2034
+  built=$(realpath "${CARGO_TARGET_DIR:-target}/debug")
+}
+
 # new_namespace VARIABLE: creates a network namespace that ends with the suite, and puts its name in VARIABLE.
 new_namespace() {
   printf -v "$1" 'adverb-%s-%s' "$$" "${#namespaces[@]}"
