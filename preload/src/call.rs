@@ -1,10 +1,11 @@
 //! How a call's outcome reaches C: the three return conventions, `errno`, and the messages of `ADVERB_VERBOSE`.
 
 use std::borrow::Cow;
+use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use adverb::{Error, Result};
 
@@ -44,12 +45,24 @@ pub fn say(message: impl Display) {
     let _ = rustix::io::write(rustix::stdio::stderr(), format!("adverb: {message}\n").as_bytes());
 }
 
-/// Says it if `ADVERB_VERBOSE` asks.
+/// Says it if `ADVERB_VERBOSE` asks, unless it was said lately: programs retry some failures in a loop.
 #[cold]
 pub fn explain(message: impl Display) {
-    if *VERBOSE {
-        say(message);
+    const REMEMBERED: usize = 8;
+    static LATELY: Mutex<VecDeque<String>> = Mutex::new(VecDeque::new());
+    if !*VERBOSE {
+        return;
     }
+    let message = message.to_string();
+    // Not `lock`: at a `fork`, another thread may have held it.
+    if let Ok(mut lately) = LATELY.try_lock() {
+        if lately.contains(&message) {
+            return;
+        }
+        lately.truncate(REMEMBERED - 1);
+        lately.push_front(message.clone());
+    }
+    say(message);
 }
 
 /// Sets `errno` for the failed call `name`, and returns it.

@@ -1,6 +1,7 @@
 //! What an `ibv_context` pointer leads to.
 
 use std::cell::UnsafeCell;
+use std::fs::File;
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
@@ -18,6 +19,8 @@ pub struct Context {
     public: UnsafeCell<verbs_context>,
     pub registry: Arc<Registry>,
     pub adapter: Arc<Adapter>,
+    /// No command goes to a kernel, but programs duplicate and close `cmd_fd` as the real descriptor that it is there.
+    _commands: File,
 }
 
 const OFFSET: usize = offset_of!(verbs_context, context);
@@ -28,7 +31,10 @@ impl Context {
         let (adapter, registry) = (Adapter::get()?, Arc::new(Registry::new()?));
         adapter.subscribe(&registry);
         public.context.async_fd = registry.fd().as_raw_fd();
-        let context = Box::into_raw(Box::new(Self { public: public.into(), registry, adapter }));
+        let commands = File::open("/dev/null").map_err(|e| call::os("open /dev/null", e))?;
+        public.context.cmd_fd = commands.as_raw_fd();
+        let context =
+            Box::into_raw(Box::new(Self { public: public.into(), registry, adapter, _commands: commands }));
         Ok(context.wrapping_byte_add(OFFSET).cast())
     }
 

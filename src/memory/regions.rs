@@ -93,6 +93,12 @@ impl Regions {
         Ok(())
     }
 
+    /// Gives another region to a key that is in the table.
+    pub fn replace(&mut self, key: u32, region: Region) {
+        let slot = self.slot(key);
+        self.slots[slot] = Some((key, region));
+    }
+
     pub fn remove(&mut self, key: u32) {
         let slot = self.slot(key);
         self.count -= u32::from(self.slots[slot].take_if(|(held, _)| *held == key).is_some());

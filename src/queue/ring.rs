@@ -103,6 +103,12 @@ impl<T: Copy> Producer<T> {
         self.tail.wrapping_sub(self.head) != self.depth
     }
 
+    /// Pushes that would succeed.
+    pub fn room(&mut self) -> u32 {
+        self.head = self.slots.shared.head.load(Ordering::Acquire);
+        self.depth - self.tail.wrapping_sub(self.head)
+    }
+
     /// Appends `value`, unless the ring is full.
     #[inline]
     pub fn push(&mut self, value: T) -> bool {

@@ -70,6 +70,12 @@ pub trait Holds<T> {
     fn alike(&self) -> Result<&T> {
         self.get().ok_or_else(|| Error::invalid("these objects belong to different devices"))
     }
+
+    /// The software device's object, for an `action` that the `verbs` device does not offer.
+    #[inline]
+    fn in_software(&self, action: &str) -> Result<&T> {
+        self.get().ok_or_else(|| Error::unsupported(format!("only a software device can {action}")))
+    }
 }
 
 /// Evaluates `$body` with `$inner` bound to whichever back end's object the enum `$name` holds.

@@ -3,7 +3,8 @@
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
-use super::backend::{self, dispatch};
+use super::backend::{self, Holds, dispatch};
+use crate::device::soft;
 use crate::error::Result;
 use crate::types::Completion;
 
@@ -37,6 +38,17 @@ impl CompletionQueue {
     /// The completions that it holds, which may be more than were asked for.
     pub fn depth(&self) -> u32 {
         dispatch!(CompletionQueue, &self.0, |cq| cq.depth())
+    }
+
+    /// Changes its depth, and keeps the completions that it holds. Software devices only.
+    ///
+    /// # Safety
+    /// No other thread may be polling or resizing this queue.
+    pub unsafe fn resize(&self, depth: u32) -> Result<()> {
+        let cq: &soft::CompletionQueue = self.0.in_software("resize a completion queue")?;
+        super::check_cq_depth(depth, &cq.device_info().limits)?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { cq.resize(depth) }
     }
 
     /// Asks for one event on [`Self::event_fd`] at the next completion; with `solicited_only`, at the next failure

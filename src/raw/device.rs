@@ -3,9 +3,9 @@
 use std::os::fd::BorrowedFd;
 
 use super::backend::{self, dispatch};
-use super::{CompletionQueue, ProtectionDomain, within};
+use super::{CompletionQueue, ProtectionDomain, check_cq_depth};
 use crate::device::{soft, soft_cm};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::options::DeviceName;
 use crate::types::{Counters, CqConfig, DeviceInfo, Event};
 
@@ -41,15 +41,7 @@ impl Device {
 
     /// Creates a completion queue.
     pub fn create_cq(&self, config: &CqConfig) -> Result<CompletionQueue> {
-        if config.depth == 0 {
-            return Err(Error::invalid("a completion queue needs a depth of at least 1"));
-        }
-        within(
-            "the completion queue's depth",
-            config.depth,
-            "max_cq_depth",
-            self.info().limits.max_cq_depth,
-        )?;
+        check_cq_depth(config.depth, &self.info().limits)?;
         Ok(CompletionQueue(dispatch!(Device, &self.0, |device| device.create_cq(config)?.into())))
     }
 

@@ -2,8 +2,9 @@
 
 use std::ffi::c_void;
 
-use super::backend::{self, dispatch};
+use super::backend::{self, Holds, dispatch};
 use super::{Device, QpQueues, QueuePair, SharedReceiveQueue, within};
+use crate::device::soft;
 use crate::error::{Error, Result};
 use crate::types::{Access, Address, QpConfig, Sge, SrqConfig};
 
@@ -41,28 +42,35 @@ impl ProtectionDomain {
         address: u64,
         access: Access,
     ) -> Result<MemoryRegion> {
-        if start.is_null() && length != 0 {
-            return Err(Error::invalid("cannot register memory at a null pointer"));
-        }
-        if start.addr().checked_add(length).is_none() || address.checked_add(length as u64).is_none() {
-            return Err(Error::invalid(format!(
-                "a region of {length} bytes runs past the end of the address space"
-            )));
-        }
-        if !Access::all().contains(access) {
-            return Err(Error::invalid(format!("the access flags {:#x} hold an unknown bit", access.bits())));
-        }
-        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
-            && !access.contains(Access::LOCAL_WRITE)
-        {
-            return Err(Error::invalid("a region with REMOTE_WRITE or REMOTE_ATOMIC needs LOCAL_WRITE too"));
-        }
+        check_region(start, length, address, access)?;
         // SAFETY: the caller keeps the memory mapped until the region is dropped.
         let inner = unsafe {
             dispatch!(ProtectionDomain, &self.inner, |pd| pd.register(start, length, address, access)?.into())
         };
         let (lkey, rkey) = dispatch!(MemoryRegion, &inner, |mr| (mr.key(), mr.key()), |mr| mr.keys());
-        Ok(MemoryRegion { address, length, lkey, rkey, _inner: inner })
+        Ok(MemoryRegion { address, length, lkey, rkey, inner })
+    }
+
+    /// Makes `region` what [`Self::register_at`] would give, but keeps its keys. Software devices only.
+    ///
+    /// The region may come from another domain of the same device. On failure it is unchanged.
+    ///
+    /// # Safety
+    /// As for [`Self::register`].
+    pub unsafe fn reregister(
+        &self,
+        region: &mut MemoryRegion,
+        start: *mut u8,
+        length: usize,
+        address: u64,
+        access: Access,
+    ) -> Result<()> {
+        let pd: &soft::ProtectionDomain = self.inner.in_software("change a region in place")?;
+        check_region(start, length, address, access)?;
+        // SAFETY: the caller keeps the memory mapped until the region is dropped.
+        unsafe { pd.reregister(region.inner.alike()?, start, length, address, access) }?;
+        (region.address, region.length) = (address, length);
+        Ok(())
     }
 
     /// Creates a queue pair. RC and UC start in Init, so receives can be posted before connecting; UD is ready.
@@ -89,9 +97,29 @@ impl ProtectionDomain {
     }
 }
 
+fn check_region(start: *mut u8, length: usize, address: u64, access: Access) -> Result<()> {
+    if start.is_null() && length != 0 {
+        return Err(Error::invalid("cannot register memory at a null pointer"));
+    }
+    if start.addr().checked_add(length).is_none() || address.checked_add(length as u64).is_none() {
+        return Err(Error::invalid(format!(
+            "a region of {length} bytes runs past the end of the address space"
+        )));
+    }
+    if !Access::all().contains(access) {
+        return Err(Error::invalid(format!("the access flags {:#x} hold an unknown bit", access.bits())));
+    }
+    if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+        && !access.contains(Access::LOCAL_WRITE)
+    {
+        return Err(Error::invalid("a region with REMOTE_WRITE or REMOTE_ATOMIC needs LOCAL_WRITE too"));
+    }
+    Ok(())
+}
+
 /// Registered memory. Once it is dropped, no request or peer touches that memory again.
 pub struct MemoryRegion {
-    _inner: backend::MemoryRegion,
+    inner: backend::MemoryRegion,
     address: u64,
     length: usize,
     lkey: u32,

@@ -147,6 +147,18 @@ impl QueuePair {
         unsafe { dispatch!(QueuePair, &self.inner, |qp| qp.post_send(requests)) }
     }
 
+    /// Fails if a request is wrong or the send queue lacks room for all of them, and posts nothing. Call it before
+    /// [`Self::post_send`] to post a batch whole or not at all. Software devices only.
+    ///
+    /// # Safety
+    /// As for [`Self::post_send`].
+    pub unsafe fn check_sends(&self, requests: &[SendRequest]) -> Result<()> {
+        let qp: &crate::device::soft::QueuePair =
+            self.inner.in_software("check requests without posting them")?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { qp.check_sends(requests) }
+    }
+
     /// Posts receives in order.
     ///
     /// # Safety

@@ -1,7 +1,7 @@
 //! Send requests that are built one call at a time, and then posted together or not at all.
 
 use adverb::raw::QueuePair;
-use adverb::{Error, QpConfig, QpType, Result, SendFlags, SendRequest, Sge};
+use adverb::{Error, QpConfig, Result, SendFlags, SendRequest, Sge};
 
 use crate::call;
 
@@ -95,11 +95,13 @@ impl Batch {
                 sges[0].address += self.inline.as_ptr().expose_provenance() as u64;
             }
             request.sges = sges.as_ptr();
-            if qp.config().qp_type == QpType::Ud && request.address_handle.is_null() {
-                return Err(call::invalid("a UD send needs ibv_wr_set_ud_addr"));
-            }
         }
         // SAFETY: the lists and the inline data are our own, and the caller promises the rest.
-        Ok(unsafe { qp.post_send(&self.requests) }?)
+        unsafe {
+            if self.requests.len() > 1 {
+                qp.check_sends(&self.requests)?;
+            }
+            Ok(qp.post_send(&self.requests)?)
+        }
     }
 }

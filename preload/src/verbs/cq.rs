@@ -99,6 +99,21 @@ pub unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
     call::errno("ibv_destroy_cq", || unsafe { Cq::destroy(cq, leave_channel) })
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn ibv_resize_cq(cq: Option<&Cq>, depth: u32) -> c_int {
+    call::errno("ibv_resize_cq", || {
+        let cq = call::required(cq)?;
+        cq.context().device()?;
+        let _poller = cq.poller.lock();
+        // SAFETY: the lock keeps pollers out, and guards the field.
+        unsafe {
+            cq.raw.resize(depth)?;
+            (*cq.public()).cqe = cq.raw.depth();
+        }
+        Ok(())
+    })
+}
+
 /// Gives `ADVERB_VERBOSE` the cause of a failure, where the program would show only a number.
 #[inline]
 pub fn explain(completion: &Completion) {

@@ -70,7 +70,6 @@ pub fn open_context() -> Result<*mut ibv_context> {
         context: ibv_context {
             device: device(),
             ops,
-            cmd_fd: -1,
             num_comp_vectors: cq::VECTORS as c_int,
             // All ones marks a context that has a `verbs_context` in front of it.
             abi_compat: usize::MAX,

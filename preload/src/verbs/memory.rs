@@ -1,6 +1,7 @@
 //! Protection domains and memory regions.
 
 use std::ffi::{c_int, c_void};
+use std::sync::Mutex;
 
 use adverb::{Access, Error, Result, raw};
 use rustix::mm::{MsyncFlags, msync};
@@ -8,10 +9,11 @@ use rustix::mm::{MsyncFlags, msync};
 use crate::abi::*;
 use crate::call;
 use crate::context::Context;
+use crate::latch::lock;
 use crate::object::{Claim, Kind, Object, Serial};
 
 pub type Pd = Object<Domain>;
-type Mr = Object<Region>;
+type Mr = Object<Mutex<Region>>;
 
 pub struct Domain {
     pub raw: raw::ProtectionDomain,
@@ -23,11 +25,12 @@ impl Kind for Domain {
 }
 
 struct Region {
-    _raw: raw::MemoryRegion,
-    _pd: Claim,
+    raw: raw::MemoryRegion,
+    access: Access,
+    pd: Claim,
 }
 
-impl Kind for Region {
+impl Kind for Mutex<Region> {
     type Public = ibv_mr;
 }
 
@@ -59,6 +62,13 @@ fn check_mapped(start: *mut c_void, length: usize) -> Result<()> {
     Ok(())
 }
 
+/// The rights in a region's access flags. The optional flags are only hints.
+fn rights(flags: u32) -> Result<Access> {
+    Access::from_bits(flags & !(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB)).ok_or_else(|| {
+        call::unsupported(format_args!("memory windows or on-demand paging (access flags {flags:#x})"))
+    })
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_reg_mr_iova2(
     pd: Option<&Pd>,
@@ -71,10 +81,7 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
         let pd = call::required(pd)?;
         let claim = pd.claim(pd.context())?;
         let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
-        let rights = flags & !(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED);
-        let access = Access::from_bits(rights).ok_or_else(|| {
-            call::unsupported(format_args!("memory windows or on-demand paging (access flags {flags:#x})"))
-        })?;
+        let access = rights(flags & !IBV_ACCESS_ZERO_BASED)?;
         check_mapped(addr, length)?;
         // SAFETY: the verbs contract, and the manual's rule that registered memory stays mapped.
         let region = unsafe { pd.raw.register_at(addr.cast(), length, iova, access) }?;
@@ -88,7 +95,8 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
             lkey: region.lkey(),
             rkey: region.rkey(),
         };
-        Ok(Mr::create(pd.context(), serial, public, Region { _raw: region, _pd: claim }).as_c())
+        Ok(Mr::create(pd.context(), serial, public, Mutex::new(Region { raw: region, access, pd: claim }))
+            .as_c())
     })
 }
 
@@ -113,6 +121,46 @@ unsafe extern "C" fn ibv_reg_mr(
 ) -> *mut ibv_mr {
     // SAFETY: the verbs contract.
     unsafe { ibv_reg_mr_iova2(pd, addr, length, addr as u64, flags) }
+}
+
+/// The region keeps its keys, and after a failure it is as it was.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_rereg_mr(
+    mr: Option<&Mr>,
+    changes: u32,
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    flags: u32,
+) -> c_int {
+    const KNOWN: u32 = IBV_REREG_MR_CHANGE_TRANSLATION | IBV_REREG_MR_CHANGE_PD | IBV_REREG_MR_CHANGE_ACCESS;
+    let has = |bits: u32| changes & bits != 0;
+    call::value_or("ibv_rereg_mr", IBV_REREG_MR_ERR_INPUT, || {
+        if has(!KNOWN) {
+            return Err(call::invalid(format!("the flags {changes:#x} hold an unknown bit")));
+        }
+        let mr = call::required(mr)?;
+        let mut region = lock(mr);
+        // SAFETY: the C struct is written only under the lock.
+        let mut public = unsafe { *mr.public() };
+        let mut iova = region.raw.address();
+        if has(IBV_REREG_MR_CHANGE_TRANSLATION) {
+            check_mapped(addr, length)?;
+            (public.addr, public.length, iova) = (addr, length, addr as u64);
+        }
+        if has(IBV_REREG_MR_CHANGE_PD) {
+            public.pd = pd;
+        }
+        let access = if has(IBV_REREG_MR_CHANGE_ACCESS) { rights(flags)? } else { region.access };
+        // SAFETY: the verbs contract, and the manual's rule that registered memory stays mapped.
+        unsafe {
+            let pd = Pd::from_c(public.pd)?;
+            let claim = pd.claim(mr.context())?;
+            pd.raw.reregister(&mut region.raw, public.addr.cast(), public.length, iova, access)?;
+            (region.access, region.pd, *mr.public()) = (access, claim, public);
+        }
+        Ok(0)
+    })
 }
 
 #[unsafe(no_mangle)]

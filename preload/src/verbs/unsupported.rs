@@ -5,7 +5,6 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use crate::abi::IBV_REREG_MR_ERR_INPUT;
 use crate::call;
 
 macro_rules! unsupported {
@@ -20,8 +19,6 @@ macro_rules! unsupported {
 
 unsupported! {
     "multicast": ibv_attach_mcast ibv_detach_mcast -> c_int = libc::EOPNOTSUPP;
-    "resizing a completion queue": ibv_resize_cq -> c_int = libc::EOPNOTSUPP;
-    "changing a region in place": ibv_rereg_mr -> c_int = IBV_REREG_MR_ERR_INPUT;
     "enhanced connection establishment": ibv_query_ece ibv_set_ece -> c_int = libc::EOPNOTSUPP;
     "looking up MAC addresses": ibv_resolve_eth_l2_from_gid -> c_int = -libc::EOPNOTSUPP;
     "dma-buf memory": ibv_reg_dmabuf_mr -> *mut c_void = null_mut();

@@ -5,7 +5,7 @@
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use super::engine::{Arming, Completions};
 use super::posting::OneAtATime;
@@ -13,7 +13,7 @@ use super::shared::Shared;
 use super::signal::Signal;
 use crate::error::{Error, Result};
 use crate::queue::{Consumer, ring};
-use crate::types::{Completion, CqConfig};
+use crate::types::{Completion, CqConfig, DeviceInfo};
 
 #[derive(Clone)]
 pub struct CompletionQueue(Arc<Inner>);
@@ -21,7 +21,7 @@ pub struct CompletionQueue(Arc<Inner>);
 struct Inner {
     device: Arc<Shared>,
     key: usize,
-    depth: u32,
+    depth: AtomicU32,
     completions: OneAtATime<Consumer<Completion>>,
     signal: Option<Arc<Signal>>,
     /// It was armed, and no event has been taken since, so the program may be asleep.
@@ -48,7 +48,7 @@ impl CompletionQueue {
         Ok(Self(Arc::new(Inner {
             device,
             key,
-            depth: config.depth,
+            depth: config.depth.into(),
             completions,
             signal,
             slept_on: AtomicBool::new(false),
@@ -91,8 +91,36 @@ impl CompletionQueue {
         device.driver.control(|engine| engine.core.resources.completion_queues[*key].arm(Arming::Any));
     }
 
+    pub fn device_info(&self) -> &DeviceInfo {
+        &self.0.device.info
+    }
+
     pub fn depth(&self) -> u32 {
-        self.0.depth
+        self.0.depth.load(Ordering::Relaxed)
+    }
+
+    /// # Safety
+    /// No other thread may be polling or resizing this queue.
+    pub unsafe fn resize(&self, depth: u32) -> Result<()> {
+        let (mut producer, consumer) =
+            ring(depth, 0).ok_or_else(|| Error::out_of_memory("the completion queue"))?;
+        // SAFETY: the caller excludes pollers.
+        let completions = unsafe { self.0.completions.get() };
+        self.0.device.driver.control(|engine| {
+            let held = completions.available();
+            if held > depth {
+                let message =
+                    format!("the queue holds {held} completions, more than {depth}; poll them first");
+                return Err(Error::invalid(message));
+            }
+            std::iter::from_fn(|| completions.pop()).for_each(|completion| _ = producer.push(completion));
+            engine.core.resources.completion_queues[self.0.key].ring = producer;
+            engine.core.wake_stalled();
+            Ok(())
+        })?;
+        *completions = consumer;
+        self.0.depth.store(depth, Ordering::Relaxed);
+        Ok(())
     }
 
     pub fn arm(&self, solicited_only: bool) -> Result<()> {

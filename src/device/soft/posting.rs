@@ -80,6 +80,39 @@ impl SendQueue {
         self.requests.has_room()
     }
 
+    /// Fails if posting all of `requests` would.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    pub unsafe fn check_all(&mut self, requests: &[SendRequest]) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        requests.iter().try_for_each(|request| unsafe { self.admit(request) }.map(drop))?;
+        if requests.len() <= self.requests.room() as usize { Ok(()) } else { Err(full()) }
+    }
+
+    /// A request's list, its length and, for UD, its path, if it is one that this queue can take.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    unsafe fn admit<'a>(
+        &self,
+        request: &'a SendRequest,
+    ) -> Result<(&'a [Sge], u64, Option<&'a Destination>)> {
+        if request.sge_count > self.max_sges {
+            return Err(Error::invalid("the request's list is longer than the queue pair's max_send_sges"));
+        }
+        // SAFETY: the caller vouches for the list.
+        let (sges, length) = unsafe { list(request.sges, request.sge_count) }?;
+        self.check(request, sges, length)?;
+        if self.paths.is_none() {
+            return Ok((sges, length, None));
+        }
+        // SAFETY: the caller vouches for the handle.
+        let destination = unsafe { request.address_handle.cast::<Destination>().as_ref() };
+        Ok((sges, length, Some(self.check_destination(destination, length)?)))
+    }
+
     /// Posts one request, and returns its length.
     ///
     /// # Safety
@@ -87,22 +120,13 @@ impl SendQueue {
     #[inline]
     pub unsafe fn post(&mut self, request: &SendRequest) -> Result<u32> {
         let inline = request.flags.contains(SendFlags::INLINE);
-        if request.sge_count > self.max_sges {
-            return Err(Error::invalid("the request's list is longer than the queue pair's max_send_sges"));
-        }
-        // SAFETY: the caller vouches for the list.
-        let (sges, length) = unsafe { list(request.sges, request.sge_count) }?;
-        self.check(request, sges, length)?;
+        // SAFETY: the caller's promise is the same.
+        let (sges, length, destination) = unsafe { self.admit(request) }?;
         if !self.requests.has_room() {
-            return Err(Error::new(
-                libc::ENOMEM,
-                "the send queue is full; poll for completions (signalling some requests), or raise send_depth",
-            ));
+            return Err(full());
         }
-        if self.paths.is_some() {
-            // SAFETY: the caller vouches for the handle.
-            let destination = unsafe { request.address_handle.cast::<Destination>().as_ref() };
-            self.post_path(destination, request.remote_qpn, length)?;
+        if let Some(destination) = destination {
+            self.post_path(destination, request.remote_qpn);
         }
         let work = Work {
             id: request.id,
@@ -165,24 +189,38 @@ impl SendQueue {
         Err(Error::invalid(fault))
     }
 
-    fn post_path(&mut self, destination: Option<&Destination>, qpn: u32, length: u64) -> Result<()> {
+    fn check_destination<'a>(
+        &self,
+        destination: Option<&'a Destination>,
+        length: u64,
+    ) -> Result<&'a Destination> {
         let Some(destination) = destination.filter(|destination| destination.device == self.device) else {
             return Err(Error::invalid("a UD send needs an address handle of its own device"));
         };
-        let mut path = destination.path;
-        if length > self.mtu.min(path.route.mtu).into() {
+        if length > self.mtu.min(destination.path.route.mtu).into() {
             return Err(Error::new(
                 libc::EMSGSIZE,
                 "a UD message must fit the path MTU; split it, or use RC or UC",
             ));
         }
+        Ok(destination)
+    }
+
+    fn post_path(&mut self, destination: &Destination, qpn: u32) {
+        let mut path = destination.path;
         if let Some(port) = numbering::port_of(qpn).filter(|_| destination.port_follows_qpn) {
             path.route.peer.set_port(port);
         }
         // The engine frees a path before its request, so there is room.
         self.paths.as_mut().map(|paths| paths.push(path));
-        Ok(())
     }
+}
+
+fn full() -> Error {
+    Error::new(
+        libc::ENOMEM,
+        "the send queue is full; poll for completions (signalling some requests), or raise send_depth",
+    )
 }
 
 /// The program's end of a receive queue.

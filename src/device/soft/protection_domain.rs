@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::posting::Destination;
 use super::shared::Shared;
 use super::{CompletionQueue, QueuePair, SharedReceiveQueue};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::Region;
 use crate::types::{Access, Address, QpConfig, QpType, SrqConfig};
 use crate::wire::ROCE_PORT;
@@ -37,6 +37,25 @@ impl ProtectionDomain {
         let region = unsafe { Region::new(start, length, address, self.number, access) };
         let key = self.device.driver.control(|engine| engine.core.resources.regions.insert(region))?;
         Ok(MemoryRegion { device: self.device.clone(), key })
+    }
+
+    /// # Safety
+    /// As for [`Self::register`].
+    pub unsafe fn reregister(
+        &self,
+        held: &MemoryRegion,
+        start: *mut u8,
+        length: usize,
+        address: u64,
+        access: Access,
+    ) -> Result<()> {
+        if !Arc::ptr_eq(&held.device, &self.device) {
+            return Err(Error::invalid("the region belongs to another device"));
+        }
+        // SAFETY: dropping the handle takes the region out of the table.
+        let region = unsafe { Region::new(start, length, address, self.number, access) };
+        self.device.driver.control(|engine| engine.core.resources.regions.replace(held.key, region));
+        Ok(())
     }
 
     /// Creates a queue pair in Reset.

@@ -196,6 +196,20 @@ impl QueuePair {
     }
 
     /// # Safety
+    /// As for the raw API's `post_send`.
+    pub unsafe fn check_sends(&self, requests: &[SendRequest]) -> Result<()> {
+        // SAFETY: the caller is the only poster.
+        let queue = unsafe { self.sends.get() };
+        // SAFETY: the caller vouches for what the requests point to.
+        let mut check = || unsafe { queue.check_all(requests) };
+        check().or_else(|_| {
+            // As in `post_send`, acknowledgements may be waiting.
+            self.device.driver.poll();
+            check()
+        })
+    }
+
+    /// # Safety
     /// As for the raw API's `post_recv`.
     #[inline]
     pub unsafe fn post_recv(&self, requests: &[RecvRequest]) -> std::result::Result<(), PostError> {

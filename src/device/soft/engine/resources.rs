@@ -43,7 +43,7 @@ pub enum Arming {
 
 /// The engine's end of a completion queue.
 pub struct Completions {
-    ring: Producer<Completion>,
+    pub ring: Producer<Completion>,
     signal: Option<Arc<Signal>>,
     arming: Arming,
     timestamps: bool,
