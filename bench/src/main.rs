@@ -1,8 +1,15 @@
 //! The `adverb` command. Each subcommand is a module with an `Args` and a `run`.
 
+mod control;
+mod driver;
+mod host;
+mod interrupt;
 mod results;
+mod stats;
 mod usage;
 
+mod bw;
+mod lat;
 mod run;
 mod xskrtt;
 
@@ -38,6 +45,8 @@ macro_rules! subcommands {
 
 subcommands! {
     // Measuring
+    Lat => lat,
+    Bw => bw,
 
     // Looking at results and captures
 

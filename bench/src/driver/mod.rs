@@ -1,0 +1,23 @@
+//! What `lat`, `bw` and `compare` measure RDMA with.
+//!
+//! A [`Session`] joins two devices, and runs one [`Plan`] after another. For each it builds a `rig` (memory and
+//! connected queue pairs), drives it as a `flow` of messages, and times that in `latency` or `bandwidth`.
+
+mod bandwidth;
+pub mod command;
+mod flow;
+mod inbox;
+mod latency;
+mod layout;
+mod memory;
+pub mod options;
+mod outbox;
+mod plan;
+mod rig;
+mod session;
+mod tally;
+mod watch;
+
+pub use latency::{MAX_SAMPLES, Samples};
+pub use plan::{Extent, Operation, Plan, Test, Transport};
+pub use session::Session;

@@ -1,0 +1,167 @@
+//! The memory and queues of one measurement, connected to the other side's.
+
+use std::net::IpAddr;
+
+use adverb::raw::{AddressHandle, CompletionQueue, Device, QpQueues, QueuePair, SharedReceiveQueue};
+use adverb::{
+    Access, Capabilities, CqConfig, DeviceInfo, DeviceKind, Endpoint, LinkLayer, QpConfig, QpType, SrqConfig,
+};
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::layout::Layout;
+use super::memory::Memory;
+use super::plan::{Operation, Plan, Test, Transport};
+use crate::control::Channel;
+
+/// What the other side needs to reach a rig.
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    address: u64,
+    key: u32,
+    endpoints: Vec<Vec<u8>>,
+}
+
+pub struct Rig {
+    pub plan: Plan,
+    pub layout: Layout,
+    pub device: Device,
+    pub qps: Vec<QueuePair>,
+    pub srq: Option<SharedReceiveQueue>,
+    pub cq: CompletionQueue,
+    /// UD: the way to the other side.
+    pub address_handle: Option<AddressHandle>,
+    pub memory: Memory,
+    /// The other side's queue pairs, unless the connection manager joined them.
+    pub peers: Vec<Endpoint>,
+    pub remote_address: u64,
+    pub remote_key: u32,
+    pub inline: bool,
+    /// iWARP ends a connection on a SEND that finds no receive, so a receiver must say how many it has posted.
+    pub uses_credits: bool,
+}
+
+impl Rig {
+    /// Both sides call this at the same point. `peer` is the address of the other side's device.
+    pub fn connect(device: &Device, plan: &Plan, channel: &mut Channel, peer: IpAddr) -> Result<Self> {
+        let info = device.info();
+        check_capabilities(info, plan)?;
+        let layout = Layout::new(plan)?;
+        let iwarp = info.link_layer == LinkLayer::Iwarp;
+        let uses_credits = iwarp && plan.test == Test::Bandwidth && plan.uses_receives();
+        let inline = plan.is_inline(info.limits.max_inline);
+        let remote_access = match plan.op {
+            Operation::Send => Access::empty(),
+            Operation::Write => Access::REMOTE_WRITE,
+            Operation::Read => Access::REMOTE_READ,
+            Operation::FetchAdd | Operation::CompareSwap => Access::REMOTE_ATOMIC,
+        };
+        // iWARP delivers a READ's data as it does a WRITE's.
+        let remote_access = remote_access | if iwarp { Access::REMOTE_WRITE } else { Access::empty() };
+
+        let mut config = QpConfig::default();
+        config.qp_type = match plan.transport {
+            Transport::Rc => QpType::Rc,
+            Transport::Uc => QpType::Uc,
+            Transport::Ud => QpType::Ud,
+        };
+        config.send_depth = plan.tx_depth() * requests_per_message(plan) + u32::from(uses_credits);
+        config.recv_depth = if plan.uses_receives() { plan.rx_depth() } else { 1 };
+        config.max_inline = if inline { plan.size } else { 0 };
+        config.access = remote_access;
+        config.mtu = plan.mtu.unwrap_or(0);
+        config.read_depth = plan.read_depth.unwrap_or(config.read_depth);
+
+        let mut cq_config = CqConfig::default();
+        let signalled = plan.tx_depth().div_ceil(plan.cq_mod()) + 2;
+        cq_config.depth = plan.qps * (signalled + config.recv_depth);
+        cq_config.events = plan.events;
+        let mut srq_config = SrqConfig::default();
+        srq_config.depth = plan.qps * config.recv_depth;
+
+        let pd = device.create_pd()?;
+        let memory = Memory::new(&pd, &layout, remote_access | Access::LOCAL_WRITE, plan.seed)?;
+        let cq = device.create_cq(&cq_config).context("-q × -r completions must fit one queue")?;
+        let srq = plan.srq.then(|| pd.create_srq(&srq_config)).transpose()?;
+        let queues = QpQueues { srq: srq.as_ref(), ..QpQueues::from(&cq) };
+        let qps = (0..plan.qps).map(|_| pd.create_qp(&config, queues)).collect::<Result<Vec<_>, _>>()?;
+
+        let endpoints = qps.iter().map(|qp| endpoint(qp, info, peer)).collect::<Result<Vec<_>, _>>()?;
+        let offer = channel.exchange(&Offer {
+            address: memory.region.address(),
+            key: memory.region.rkey(),
+            endpoints: endpoints.iter().map(|endpoint| endpoint.to_bytes().into()).collect(),
+        })?;
+        let peers: Vec<_> = offer
+            .endpoints
+            .iter()
+            .filter_map(|bytes| Some(Endpoint::from_bytes(bytes[..].try_into().ok()?)))
+            .collect();
+        ensure!(
+            peers.len() == endpoints.len(),
+            "{} sent the wrong number of endpoints",
+            channel.role().peer()
+        );
+
+        let mut address_handle = None;
+        if plan.transport == Transport::Ud {
+            let mtu = endpoints[0].mtu.min(peers[0].mtu);
+            ensure!(plan.size <= mtu, "a UD message is one packet, and the path MTU is {mtu}; lower -s");
+            address_handle = Some(pd.create_address_handle(&(&peers[0]).into())?);
+        } else {
+            qps.iter().zip(&peers).try_for_each(|(qp, peer)| qp.connect(peer))?;
+        }
+        Ok(Self {
+            plan: plan.clone(),
+            layout,
+            device: device.clone(),
+            qps,
+            srq,
+            cq,
+            address_handle,
+            memory,
+            peers,
+            remote_address: offer.address,
+            remote_key: offer.key,
+            inline,
+            uses_credits,
+        })
+    }
+
+    /// The path MTU in use, if the device tells.
+    pub fn path_mtu(&self) -> Option<u32> {
+        self.qps[0].query().ok()?.mtu
+    }
+}
+
+/// A verified RC WRITE is followed by an empty SEND that announces it, because iWARP has no immediate data.
+pub fn requests_per_message(plan: &Plan) -> u32 {
+    1 + u32::from(plan.op == Operation::Write && plan.uses_receives() && plan.is_reliable())
+}
+
+fn endpoint(qp: &QueuePair, info: &DeviceInfo, peer: IpAddr) -> adverb::Result<Endpoint> {
+    match info.kind {
+        DeviceKind::Shm => qp.endpoint(),
+        // The control connection may run over a management network that the NIC is not on.
+        DeviceKind::Verbs => qp.endpoint_toward(peer).or_else(|_| qp.endpoint()),
+        _ => qp.endpoint_toward(peer),
+    }
+}
+
+fn check_capabilities(info: &DeviceInfo, plan: &Plan) -> Result<()> {
+    let needs = [
+        (plan.op.is_atomic(), Capabilities::ATOMICS, "atomics"),
+        (plan.transport == Transport::Uc, Capabilities::UC, "UC queue pairs"),
+        (plan.transport == Transport::Ud, Capabilities::UD, "UD queue pairs"),
+        (plan.srq, Capabilities::SRQ, "shared receive queues"),
+        (plan.cm, Capabilities::CONNECTION_MANAGER, "connection manager"),
+    ];
+    for (needed, capability, name) in needs {
+        ensure!(!needed || info.capabilities.contains(capability), "{} has no {name}", info.name);
+    }
+    let (inline, most) = (plan.inline.unwrap_or(0), info.limits.max_inline);
+    ensure!(inline <= most, "-I is {inline}, and {} sends at most {most} bytes inline", info.name);
+    let most = info.limits.max_message;
+    ensure!(plan.size <= most, "-s is {}, and {}'s max_message is {most}", plan.size, info.name);
+    Ok(())
+}

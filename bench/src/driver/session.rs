@@ -1,0 +1,169 @@
+//! Two devices that have been introduced to each other, and the steps of a measurement between them.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use adverb::raw::Device;
+use adverb::{Capabilities, Counters, DeviceKind};
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::bandwidth;
+use super::flow::Flow;
+use super::latency::{PingPong, Samples};
+use super::plan::{Extent, Plan, Test};
+use super::rig::Rig;
+use super::tally::{Tally, measurement};
+use super::watch::Watch;
+use crate::control::{Channel, Role, printable};
+use crate::host::CpuMeter;
+use crate::results::{DeviceUsed, Measurement};
+
+/// What a side says of its device.
+#[derive(Serialize, Deserialize)]
+struct Introduction {
+    name: String,
+    link_layer: String,
+    /// The address of a device that has just one.
+    address: Option<IpAddr>,
+    mtu: u32,
+    swaps_endpoints: bool,
+}
+
+pub struct Session<'a> {
+    device: &'a Device,
+    channel: &'a mut Channel,
+    peer_address: IpAddr,
+    needs_cm: bool,
+    /// The largest path MTU that both devices take.
+    pub max_mtu: u32,
+    /// The path MTU of the last measurement.
+    pub path_mtu: Option<u32>,
+    /// This side's device and the other's, as of the last measurement.
+    pub devices: [DeviceUsed; 2],
+}
+
+impl<'a> Session<'a> {
+    /// Both sides call this at the same point.
+    pub fn start(device: &'a Device, channel: &'a mut Channel) -> Result<Self> {
+        let info = device.info();
+        let has_one_address = matches!(info.kind, DeviceKind::Udp | DeviceKind::Xdp);
+        let mine = Introduction {
+            name: info.name.clone(),
+            link_layer: format!("{:?}", info.link_layer),
+            address: Some(info.gid.ip()).filter(|ip| has_one_address && !ip.is_unspecified()),
+            mtu: info.mtu,
+            swaps_endpoints: info.capabilities.contains(Capabilities::ENDPOINTS),
+        };
+        let peer = channel.exchange(&mine)?;
+        ensure!(
+            peer.link_layer == mine.link_layer,
+            "{} speaks {}, and {} speaks {}; choose devices that match with -d",
+            mine.name,
+            mine.link_layer,
+            printable(&peer.name),
+            printable(&peer.link_layer)
+        );
+        Ok(Self {
+            device,
+            peer_address: peer.address.unwrap_or(channel.peer_address()?.ip()),
+            channel,
+            needs_cm: !(mine.swaps_endpoints && peer.swaps_endpoints),
+            max_mtu: mine.mtu.min(peer.mtu),
+            path_mtu: None,
+            devices: Default::default(),
+        })
+    }
+
+    /// The client's call: has the server join in `plan`.
+    pub fn measure(&mut self, plan: &Plan, samples: &mut Samples) -> Result<Measurement> {
+        self.channel.send(&Some(plan))?;
+        self.run(plan, samples)
+    }
+
+    /// The client's call: there are no more plans.
+    pub fn end(&mut self) -> Result<()> {
+        self.channel.send(&None::<Plan>)
+    }
+
+    /// The server's call: joins in the client's next plan, if it has one.
+    pub fn serve(&mut self) -> Result<Option<(Plan, Measurement)>> {
+        let Some(plan) = self.channel.receive::<Option<Plan>>()? else { return Ok(None) };
+        let result = self.run(&plan, &mut Samples::default())?;
+        Ok(Some((plan, result)))
+    }
+
+    fn run(&mut self, plan: &Plan, samples: &mut Samples) -> Result<Measurement> {
+        plan.validate()?;
+        let plan = Plan { cm: plan.cm || self.needs_cm, ..plan.clone() };
+        let mut flow = self.connect(&plan)?;
+        let mut load = plan.load_plan().map(|load| self.connect(&load)).transpose()?;
+        let info = self.device.info();
+        let pages = flow.rig.memory.pages().to_string();
+        let used = DeviceUsed { name: info.name.clone(), description: info.description.clone(), pages };
+        self.devices = [used.clone(), self.channel.exchange(&used)?];
+        self.path_mtu = flow.rig.path_mtu();
+
+        let is_client = self.channel.role() == Role::Client;
+        let [mine, theirs] = match plan.test {
+            Test::Latency => self.phase(|watch| match is_client {
+                true => PingPong::new(&mut flow, load.as_mut(), watch).probe(samples),
+                false => PingPong::new(&mut flow, None, watch).echo(),
+            })?,
+            Test::Bandwidth => {
+                let sends = is_client || plan.bidirectional;
+                let mut stream =
+                    |extent| self.phase(|watch| bandwidth::stream(&mut flow, watch, sends.then_some(extent)));
+                if plan.warmup_seconds > 0.0 {
+                    stream(Extent::Seconds(plan.warmup_seconds))?;
+                }
+                stream(plan.extent)?
+            }
+        };
+        let name = format!("adverb {}", info.name.split(':').next().unwrap_or_default());
+        Ok(if is_client {
+            measurement(name, &plan, &mine, &theirs)
+        } else {
+            measurement(name, &plan, &theirs, &mine)
+        })
+    }
+
+    fn connect(&mut self, plan: &Plan) -> Result<Flow> {
+        Flow::new(Rig::connect(self.device, plan, self.channel, self.peer_address)?, self.channel.role())
+    }
+
+    /// Runs `work` while the other side runs its own, and returns this side's tally and the other's.
+    fn phase(&mut self, work: impl FnOnce(&mut Watch<'_>) -> Result<Tally>) -> Result<[Tally; 2]> {
+        let before = self.device.counters().unwrap_or_default();
+        // The server speaks last, so that it is polling before the client starts.
+        if self.channel.role() == Role::Client {
+            self.channel.exchange(&())?;
+        } else {
+            self.channel.receive::<()>()?;
+            self.channel.send(&())?;
+        }
+        let meter = CpuMeter::start();
+        let outcome = work(&mut Watch::new(self.channel));
+        let (cpu, counters) = (meter.read(), moved(&before, &self.device.counters().unwrap_or_default()));
+        if outcome.is_err() && !counters.is_empty() {
+            eprintln!("Counters: {}", list(&counters));
+        }
+        let mine = Tally { cpu, counters, ..outcome? };
+        let theirs = self.channel.exchange(&mine)?;
+        Ok([mine, theirs])
+    }
+}
+
+fn moved(before: &Counters, after: &Counters) -> BTreeMap<String, u64> {
+    let differences =
+        after.iter().zip(before.iter()).map(|((name, new), (_, old))| (name, new.saturating_sub(old)));
+    differences
+        .filter(|&(_, difference)| difference > 0)
+        .map(|(name, difference)| (name.into(), difference))
+        .collect()
+}
+
+/// Counters as `name value, name value`.
+pub fn list(counters: &BTreeMap<String, u64>) -> String {
+    counters.iter().map(|(name, value)| format!("{} {value}", printable(name))).collect::<Vec<_>>().join(", ")
+}
