@@ -39,6 +39,8 @@ mod threads;
 pub mod xsk;
 
 #[cfg(feature = "std")]
+pub use device::listing::list_devices;
+#[cfg(feature = "std")]
 pub use error::{Error, PostError, Result};
 #[cfg(feature = "std")]
 pub use memory::{Arena, Pages};

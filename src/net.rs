@@ -71,6 +71,25 @@ impl LocalAddress {
         })
     }
 
+    /// The address that other hosts most likely reach this one by: on the default route's interface, or else on
+    /// any other that is running, or else loopback.
+    pub fn main() -> Result<Self> {
+        // Unlike /proc/net, this follows the calling thread's network namespace.
+        let routes = std::fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
+        let default = default_interface(&routes);
+        let rank = |address: &Self| {
+            let is_local = address.ip.is_loopback();
+            (
+                !is_local && (!address.running || is_link_local(address.ip)),
+                is_local,
+                default != Some(&address.interface),
+            )
+        };
+        Self::all()?.into_iter().min_by_key(rank).ok_or_else(|| {
+            Error::new(libc::EADDRNOTAVAIL, "this host has no IP address; try `ip link set lo up`")
+        })
+    }
+
     /// `ip` and `port` as a socket address, scoped to this interface if `ip` is link-local.
     pub fn scoped(&self, ip: IpAddr, port: u16) -> SocketAddr {
         match ip {
@@ -106,7 +125,27 @@ impl LocalAddress {
     }
 }
 
-fn is_link_local(ip: IpAddr) -> bool {
+/// The interface of the best default route in the text of /proc/net/route.
+fn default_interface(routes: &str) -> Option<&str> {
+    let defaults = routes.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [interface, _, _, _, _, _, metric, "00000000", ..] => Some((metric.parse::<u32>().ok()?, interface)),
+        _ => None,
+    });
+    defaults.min().map(|(_, interface)| interface)
+}
+
+/// The address that the route to `peer` leaves from. Nothing is sent.
+pub fn source_toward(peer: IpAddr) -> Result<IpAddr> {
+    let any: IpAddr = if peer.is_ipv4() { [0u8; 4].into() } else { [0u8; 16].into() };
+    let lookup =
+        UdpSocket::bind((any, 0)).and_then(|probe| probe.connect((peer, ROCE_PORT)).and(probe.local_addr()));
+    lookup.map(|address| address.ip()).map_err(|e| {
+        Error::os(format_args!("find a route to {peer}"), e)
+            .cure(format_args!("see `ip route get {peer}`, or name the device in full"))
+    })
+}
+
+pub fn is_link_local(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 

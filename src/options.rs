@@ -86,6 +86,15 @@ impl Options {
         })
     }
 
+    pub fn has(&self, key: &str) -> bool {
+        self.given.iter().any(|(name, _)| name == key)
+    }
+
+    /// Takes options that mean nothing to this device, whatever their values.
+    pub fn pass_over(&mut self, keys: &[&str]) {
+        self.given.retain(|(name, _)| !keys.contains(&name.as_str()));
+    }
+
     /// Fails if an option was not taken, and lists the ones that exist.
     pub fn finish(&self) -> Result<()> {
         match self.given.first() {

@@ -1,4 +1,12 @@
 //! The back ends beneath the raw API.
 
+pub mod hardware;
+pub mod listing;
+#[cfg(any(feature = "verbs", test))]
+mod port;
+mod rejection;
+mod signal;
 pub mod soft;
 pub mod soft_cm;
+#[cfg(feature = "verbs")]
+pub mod verbs;

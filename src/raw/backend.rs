@@ -1,23 +1,23 @@
 //! The choice of back end. It is made at open, and costs each call one branch, or none in a build without `verbs`.
 
-use crate::device::soft;
 #[cfg(feature = "verbs")]
 use crate::device::verbs;
+use crate::device::{soft, soft_cm};
 use crate::error::{Error, Result};
 
-/// Declares, for each name, an enum of the back ends' types of that name.
+/// Declares, for each name, an enum of the back ends' types of that name. The path names the software one.
 macro_rules! either {
-    ($($(#[$meta:meta])* $name:ident,)*) => {$(
+    ($($(#[$meta:meta])* $soft:ident::$name:ident,)*) => {$(
         $(#[$meta])*
         #[allow(clippy::large_enum_variant, reason = "a box would cost the data path a load")]
         pub enum $name {
-            Soft(soft::$name),
+            Soft($soft::$name),
             #[cfg(feature = "verbs")]
             Verbs(verbs::$name),
         }
 
-        impl From<soft::$name> for $name {
-            fn from(inner: soft::$name) -> Self {
+        impl From<$soft::$name> for $name {
+            fn from(inner: $soft::$name) -> Self {
                 Self::Soft(inner)
             }
         }
@@ -29,8 +29,8 @@ macro_rules! either {
             }
         }
 
-        impl Holds<soft::$name> for $name {
-            fn get(&self) -> Option<&soft::$name> {
+        impl Holds<$soft::$name> for $name {
+            fn get(&self) -> Option<&$soft::$name> {
                 match self {
                     Self::Soft(inner) => Some(inner),
                     #[cfg(feature = "verbs")]
@@ -50,16 +50,19 @@ macro_rules! either {
 
 either! {
     #[derive(Clone)]
-    Device,
+    soft::Device,
     #[derive(Clone)]
-    ProtectionDomain,
+    soft::ProtectionDomain,
     #[derive(Clone)]
-    CompletionQueue,
+    soft::CompletionQueue,
     #[derive(Clone)]
-    SharedReceiveQueue,
-    QueuePair,
-    MemoryRegion,
-    AddressHandle,
+    soft::SharedReceiveQueue,
+    soft::QueuePair,
+    soft::MemoryRegion,
+    soft::AddressHandle,
+    soft_cm::Listener,
+    soft_cm::Request,
+    soft_cm::Connection,
 }
 
 /// An enum that may hold one back end's `T`.

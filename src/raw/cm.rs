@@ -8,9 +8,11 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::backend::Holds;
+use super::backend::{self, Holds, dispatch};
 use super::{Device, QueuePair};
 use crate::device::soft_cm;
+#[cfg(feature = "verbs")]
+use crate::device::verbs;
 use crate::error::{Error, Result};
 use crate::transport::cm::PrivateDataLimits;
 use crate::types::{
@@ -30,7 +32,12 @@ impl Device {
                 "the backlog is {backlog}, and must be from 1 to {MAX_BACKLOG}"
             )));
         }
-        self.connection_manager()?.listen(port, config).map(Listener)
+        Ok(Listener(dispatch!(
+            Device,
+            &self.0,
+            |_| self.connection_manager()?.listen(port, config)?.into(),
+            |device| verbs::Listener::new(device, port, config)?.into()
+        )))
     }
 
     /// Like [`QueuePair::start_connect`], for callers that move their queue pair themselves. Software devices only.
@@ -44,7 +51,7 @@ impl Device {
         config: &ConnectConfig,
     ) -> Result<Connection> {
         let peer = check_request(offer.qp_type, peer, private_data)?;
-        self.connection_manager()?.connect(offer, None, peer, private_data, config).map(Connection)
+        Ok(Connection(self.connection_manager()?.connect(offer, None, peer, private_data, config)?.into()))
     }
 
     fn connection_manager(&self) -> Result<&soft_cm::ConnectionManager> {
@@ -83,16 +90,21 @@ impl QueuePair {
         config: &ConnectConfig,
     ) -> Result<Connection> {
         let peer = check_request(self.config().qp_type, peer, private_data)?;
-        let manager = self.device.connection_manager()?;
-        manager
-            .connect(&self.offer_to(peer)?, Some(self.inner.alike()?), peer, private_data, config)
-            .map(Connection)
+        self.prepare_to_connect()?;
+        Ok(Connection(dispatch!(
+            QueuePair,
+            &self.inner,
+            |qp| {
+                let manager = self.device.connection_manager()?;
+                manager.connect(&self.offer_to(peer)?, Some(qp), peer, private_data, config)?.into()
+            },
+            |qp| verbs::Connection::start(qp, peer, private_data, config)?.into()
+        )))
     }
 
-    fn offer_to(&self, peer: SocketAddr) -> Result<Offer> {
-        let QpConfig { qp_type, timeout, retry_count, rnr_retry, read_depth, .. } = *self.config();
+    fn prepare_to_connect(&self) -> Result<()> {
         match self.state()? {
-            _ if qp_type == QpType::Ud => {}
+            _ if self.config().qp_type == QpType::Ud => {}
             QpState::Init => {}
             QpState::Reset => self.modify(&QpState::Init.into())?,
             state => {
@@ -101,6 +113,11 @@ impl QueuePair {
                 return Err(Error::new(libc::EISCONN, message));
             }
         }
+        Ok(())
+    }
+
+    fn offer_to(&self, peer: SocketAddr) -> Result<Offer> {
+        let QpConfig { qp_type, timeout, retry_count, rnr_retry, read_depth, .. } = *self.config();
         let endpoint = self.endpoint_toward(peer.ip())?;
         Ok(Offer {
             endpoint,
@@ -115,22 +132,23 @@ impl QueuePair {
 }
 
 /// Takes requests for one port. Dropping it refuses those that wait, and leaves its connections alone.
-pub struct Listener(soft_cm::Listener);
+pub struct Listener(backend::Listener);
 
 impl Listener {
     /// The address and port that it listens on.
     pub fn local_addr(&self) -> SocketAddr {
-        self.0.local_addr()
+        dispatch!(Listener, &self.0, |listener| listener.local_addr())
     }
 
     /// A descriptor that is readable while [`Self::next_request`] has something.
     pub fn event_fd(&self) -> BorrowedFd<'_> {
-        self.0.event_fd()
+        dispatch!(Listener, &self.0, |listener| listener.event_fd())
     }
 
     /// Takes the oldest request, without blocking.
     pub fn next_request(&self) -> Result<Option<ConnectionRequest>> {
-        Ok(self.0.next_request()?.map(ConnectionRequest))
+        Ok(dispatch!(Listener, &self.0, |listener| listener.next_request()?.map(Into::into))
+            .map(ConnectionRequest))
     }
 
     /// Sleeps until there is a request, and takes it. `None` means that `timeout` has passed.
@@ -140,22 +158,22 @@ impl Listener {
 }
 
 /// A peer's wish to connect. Dropping it refuses.
-pub struct ConnectionRequest(soft_cm::Request);
+pub struct ConnectionRequest(backend::Request);
 
 impl ConnectionRequest {
     /// Where it comes from.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.0.peer_addr()
+        dispatch!(Request, &self.0, |request| request.peer_addr())
     }
 
     /// The requester's private data. Its length does not travel, so it is padded with zeros.
     pub fn private_data(&self) -> &[u8] {
-        self.0.private_data()
+        dispatch!(Request, &self.0, |request| request.private_data())
     }
 
     /// The requester's queue pair.
     pub fn offer(&self) -> &Offer {
-        self.0.offer()
+        dispatch!(Request, &self.0, |request| request.offer())
     }
 
     /// Accepts with `qp`, and waits until both queue pairs are ready. A failure refuses the request.
@@ -168,20 +186,31 @@ impl ConnectionRequest {
     /// Like [`Self::accept`], without waiting. The connection's first event tells the outcome.
     pub fn start_accept(self, qp: &QueuePair, private_data: &[u8]) -> Result<Connection> {
         self.check_acceptance(qp.config().qp_type, private_data)?;
-        let offer = qp.offer_to(self.peer_addr())?;
-        self.0.accept(&offer, Some(qp.inner.alike()?), private_data).map(Connection)
+        qp.prepare_to_connect()?;
+        let peer = self.peer_addr();
+        Ok(Connection(dispatch!(
+            Request,
+            self.0,
+            |request| request.accept(&qp.offer_to(peer)?, Some(qp.inner.alike()?), private_data)?.into(),
+            |request| request.accept(qp.inner.alike()?, private_data)?.into()
+        )))
     }
 
     /// Like [`Self::start_accept`], for callers that have readied their queue pair themselves. Software devices only.
     pub fn accept_with(self, offer: &Offer, private_data: &[u8]) -> Result<Connection> {
         self.check_acceptance(offer.qp_type, private_data)?;
-        self.0.accept(offer, None, private_data).map(Connection)
+        dispatch!(
+            Request,
+            self.0,
+            |request| Ok(Connection(request.accept(offer, None, private_data)?.into())),
+            |_| Err(software_only())
+        )
     }
 
     /// Refuses, with at most 148 bytes of private data, or 136 for UD. More is an error, and refuses with none.
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         check_length(private_data, PrivateDataLimits::of(self.offer().qp_type).reject, "a refusal")?;
-        self.0.reject(private_data)
+        dispatch!(Request, self.0, |request| request.reject(private_data))
     }
 
     fn check_acceptance(&self, qp_type: QpType, private_data: &[u8]) -> Result<()> {
@@ -197,19 +226,18 @@ impl ConnectionRequest {
 
 /// A connection, or the attempt at one. Dropping it disconnects.
 ///
-/// When either side ends it, its queue pair moves to Error, which flushes what is outstanding. On hardware that may
-/// wait until the event is taken.
-pub struct Connection(soft_cm::Connection);
+/// When either side ends it, its queue pair moves to Error, which flushes what is outstanding.
+pub struct Connection(backend::Connection);
 
 impl Connection {
     /// A descriptor that is readable while [`Self::next_event`] has something.
     pub fn event_fd(&self) -> BorrowedFd<'_> {
-        self.0.event_fd()
+        dispatch!(Connection, &self.0, |connection| connection.event_fd())
     }
 
     /// Takes the oldest event, without blocking.
     pub fn next_event(&self) -> Result<Option<ConnectionEvent>> {
-        self.0.next_event()
+        dispatch!(Connection, &self.0, |connection| connection.next_event())
     }
 
     /// Sleeps until there is an event, and takes it. `None` means that `timeout` has passed.
@@ -229,42 +257,42 @@ impl Connection {
 
     /// This side's IP address and port.
     pub fn local_addr(&self) -> SocketAddr {
-        self.0.local_addr()
+        dispatch!(Connection, &self.0, |connection| connection.local_addr())
     }
 
     /// The peer's.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.0.peer_addr()
+        dispatch!(Connection, &self.0, |connection| connection.peer_addr())
     }
 
     /// What the peer sent with its request, acceptance or refusal, padded with zeros. Empty until then.
     pub fn private_data(&self) -> Vec<u8> {
-        self.0.private_data()
+        dispatch!(Connection, &self.0, |connection| connection.private_data())
     }
 
     /// The peer's queue pair, once it has told. For UD its endpoint is where to send datagrams.
     pub fn peer_offer(&self) -> Option<Offer> {
-        self.0.peer_offer()
+        dispatch!(Connection, &self.0, |connection| connection.peer_offer())
     }
 
     /// Why it has [`Failed`](ConnectionEvent::Failed): `ECONNREFUSED` or `ETIMEDOUT`, as a rule.
     pub fn error(&self) -> Option<Error> {
-        self.0.error()
+        dispatch!(Connection, &self.0, |connection| connection.error())
     }
 
     /// After a refusal, the InfiniBand specification's reason: 8 if nothing listens, 28 if the program said no.
     pub fn reject_reason(&self) -> Option<u16> {
-        self.0.reject_reason()
+        dispatch!(Connection, &self.0, |connection| connection.reject_reason())
     }
 
     /// Confirms, after [`ConnectionEvent::Accepted`], that the queue pair is ready.
     pub fn establish(&self) -> Result<()> {
-        self.0.establish()
+        dispatch!(Connection, &self.0, |connection| connection.establish(), |_| Err(software_only()))
     }
 
     /// Ends the connection or the attempt, without waiting. `Disconnected` follows, within 3 s on a software device.
     pub fn disconnect(&self) -> Result<()> {
-        self.0.disconnect()
+        dispatch!(Connection, &self.0, |connection| connection.disconnect())
     }
 }
 
@@ -284,6 +312,11 @@ impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Connection from {} to {}", self.local_addr(), self.peer_addr())
     }
+}
+
+#[cfg(feature = "verbs")]
+fn software_only() -> Error {
+    Error::unsupported("a verbs device moves the queue pair itself; use connect_to and accept")
 }
 
 /// Returns `peer` with a mapped IPv4 address unmapped.

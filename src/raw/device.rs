@@ -3,8 +3,8 @@
 use std::os::fd::BorrowedFd;
 
 use super::backend::{self, dispatch};
-use super::{CompletionQueue, ProtectionDomain, check_cq_depth};
-use crate::device::{soft, soft_cm};
+use super::{CompletionQueue, ProtectionDomain, check_cq_depth, choice};
+use crate::device::soft_cm;
 use crate::error::Result;
 use crate::options::DeviceName;
 use crate::types::{Counters, CqConfig, DeviceInfo, Event};
@@ -17,7 +17,7 @@ impl Device {
     /// Opens `udp:IP`, `udp:IFNAME`, `udp:SUBNET`, `xdp:IFNAME`, `shm:NAME`, `verbs:DEVICE` or `auto`, with options
     /// as `,key=value`. A name that is empty or holds only options extends `ADVERB_DEVICE`, or else `auto`.
     pub fn open(name: &str) -> Result<Self> {
-        Ok(Self::new(soft::Device::open(DeviceName::parse(name)?)?.into()))
+        Ok(Self::new(choice::open(DeviceName::parse(name)?)?))
     }
 
     fn new(device: backend::Device) -> Self {

@@ -10,6 +10,7 @@
 #![allow(unsafe_code)]
 
 mod backend;
+mod choice;
 mod cm;
 mod completion_queue;
 mod device;

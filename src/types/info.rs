@@ -1,6 +1,8 @@
 //! What a device is and what it can do.
 
 use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt;
 
 use super::Gid;
 
@@ -106,4 +108,74 @@ pub struct DeviceInfo {
     pub capabilities: Capabilities,
     /// How much of it.
     pub limits: Limits,
+}
+
+/// One of the addresses that a device can send from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GidEntry {
+    /// Its place in the port's table: what the option `gid_index=` of a `verbs` device takes.
+    pub index: u32,
+    /// The address.
+    pub gid: Gid,
+    /// What packets from it travel as.
+    pub link_layer: LinkLayer,
+    /// Its network interface, or empty.
+    pub interface: String,
+}
+
+/// What keeps a device from working.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Obstacle {
+    /// What is wrong, in words.
+    pub problem: String,
+    /// A shell command that cures it, or tells more. Words in capitals are for the user to fill in.
+    pub cure: String,
+}
+
+#[cfg(feature = "std")]
+impl Obstacle {
+    pub(crate) fn new(problem: impl Into<String>, cure: impl Into<String>) -> Self {
+        Self { problem: problem.into(), cure: cure.into() }
+    }
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}; try `{}`", self.problem, self.cure)
+    }
+}
+
+/// A device of this host, which need not be open.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ListedDevice {
+    /// What opening `info.name` would give. Hardware that cannot be used has no capabilities, and limits of 0.
+    pub info: DeviceInfo,
+    /// Every address that it can send from.
+    pub gids: Vec<GidEntry>,
+    /// Why it cannot be used, if it cannot.
+    pub obstacle: Option<Obstacle>,
+}
+
+#[cfg(feature = "std")]
+impl ListedDevice {
+    /// Hardware of which little more than the name is known.
+    pub(crate) fn unusable(name: String, link_layer: LinkLayer, obstacle: Obstacle) -> Self {
+        let info = DeviceInfo {
+            name,
+            description: "a kernel RDMA device".into(),
+            interface: String::new(),
+            kind: DeviceKind::Verbs,
+            link_layer,
+            gid: Gid::default(),
+            udp_port: 0,
+            lid: 0,
+            mtu: 0,
+            capabilities: Capabilities::empty(),
+            limits: Limits::default(),
+        };
+        Self { info, gids: Vec::new(), obstacle: Some(obstacle) }
+    }
 }

@@ -43,5 +43,5 @@ pub use attributes::{Access, CqConfig, QpAttributes, QpConfig, QpState, QpType, 
 pub use completion::{Completion, CompletionFlags, CompletionKind, Event, EventKind, Status};
 pub use connection::{ConnectConfig, ConnectionEvent, ListenConfig, Offer};
 pub use counters::Counters;
-pub use info::{Capabilities, DeviceInfo, DeviceKind, Limits, LinkLayer};
+pub use info::{Capabilities, DeviceInfo, DeviceKind, GidEntry, Limits, LinkLayer, ListedDevice, Obstacle};
 pub use request::{Op, RecvRequest, SendFlags, SendRequest, Sge};

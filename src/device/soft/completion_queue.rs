@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use super::engine::{Arming, Completions};
 use super::posting::OneAtATime;
 use super::shared::Shared;
-use super::signal::Signal;
+use crate::device::signal::Signal;
 use crate::error::{Error, Result};
 use crate::queue::{Consumer, ring};
 use crate::types::{Completion, CqConfig, DeviceInfo};

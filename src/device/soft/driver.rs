@@ -13,8 +13,8 @@ use crossbeam_utils::CachePadded;
 
 use super::engine::{Acks, Engine, Flush};
 use super::numbering;
-use super::signal::Signal;
 use super::summons::Summons;
+use crate::device::signal::Signal;
 use crate::error::Result;
 use crate::queue::{Claim, Claimed, ReadySet};
 use crate::transport::NEVER;

@@ -14,7 +14,6 @@ mod protection_domain;
 mod queue_pair;
 mod shared;
 mod shared_receive_queue;
-mod signal;
 mod steering;
 mod summons;
 
@@ -25,6 +24,7 @@ pub use completion_queue::CompletionQueue;
 pub use protection_domain::{AddressHandle, MemoryRegion, ProtectionDomain};
 pub use queue_pair::QueuePair;
 use shared::Shared;
+pub use shared::describe;
 pub use shared_receive_queue::SharedReceiveQueue;
 pub use steering::Steering;
 
@@ -36,8 +36,11 @@ use crate::types::{Counters, CqConfig, DeviceInfo, Event};
 pub struct Device(Arc<Shared>);
 
 impl Device {
-    pub fn open(name: DeviceName) -> Result<Self> {
-        Shared::open(name).map(|shared| Self(Arc::new(shared)))
+    /// `remark` ends its description.
+    pub fn open(name: DeviceName, remark: &str) -> Result<Self> {
+        let mut shared = Shared::open(name)?;
+        shared.info.description += remark;
+        Ok(Self(Arc::new(shared)))
     }
 
     pub fn info(&self) -> &DeviceInfo {

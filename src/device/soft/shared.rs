@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::driver::Driver;
 use super::engine::{Engine, Path};
 use super::progress::{self, ProgressThread};
-use super::signal::Signal;
 use super::{links, numbering};
+use crate::device::signal::Signal;
 use crate::error::{Error, Result};
 use crate::link::{Control, Opened, Properties};
 use crate::memory::MAX_REGIONS;
@@ -110,7 +110,7 @@ impl Shared {
     }
 }
 
-fn describe(properties: Properties, mtu_cap: Option<u32>) -> DeviceInfo {
+pub fn describe(properties: Properties, mtu_cap: Option<u32>) -> DeviceInfo {
     let is_local = properties.kind == DeviceKind::Shm;
     DeviceInfo {
         name: properties.name,

@@ -304,8 +304,8 @@ impl State {
         let taken =
             || UdpSocket::bind((ip, ROCE_PORT)).is_err_and(|e| e.raw_os_error() == Some(libc::EADDRINUSE));
         if self.stand_in.is_none() && !taken() {
-            let device =
-                DeviceName::parse(&format!("udp:{ip},port={ROCE_PORT}")).and_then(soft::Device::open);
+            let device = DeviceName::parse(&format!("udp:{ip},port={ROCE_PORT}"))
+                .and_then(|name| soft::Device::open(name, ""));
             self.stand_in = device.and_then(|device| Service::start(&device)).ok();
         }
         self.stand_in.is_some()

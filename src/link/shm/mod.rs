@@ -9,6 +9,8 @@ mod porter;
 mod ring;
 mod routes;
 
+pub use routes::MTU;
+
 use std::sync::atomic::{Ordering, fence};
 
 use handshake::DeviceId;

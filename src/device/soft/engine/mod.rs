@@ -18,8 +18,8 @@ pub use resources::{Arming, Completions, Receives};
 pub use schedule::Core;
 
 use super::links::{AnyLink, with_link};
-use super::signal::Signal;
 use crate::clock;
+use crate::device::signal::Signal;
 use crate::link::Link;
 use crate::queue::ReadySet;
 use crate::transport::Load;

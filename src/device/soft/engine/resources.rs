@@ -7,7 +7,7 @@ use slab::Slab;
 
 use super::pair::PostedReceive;
 use crate::clock;
-use crate::device::soft::signal::Signal;
+use crate::device::signal::Signal;
 use crate::memory::Regions;
 use crate::queue::{Consumer, Producer};
 use crate::types::{Completion, Event, Status};

@@ -1,0 +1,157 @@
+//! The thread that answers librdmacm's events, so that connections advance and end while the program is away.
+//!
+//! A process has one, and only while it has a listener or a connection.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::super::identifier::{Channel, Identifier, Report};
+use super::link::Link;
+use crate::device::signal::Signal;
+use crate::error::Result;
+use crate::threads;
+
+/// A port that is listened on.
+pub struct Port {
+    pub _id: Identifier,
+    pub signal: Arc<Signal>,
+    pub backlog: usize,
+    /// The keys of the requests that the program has not taken.
+    pub waiting: VecDeque<usize>,
+}
+
+/// Every identifier, by the key that its events carry. Events are read only while this is locked.
+#[derive(Default)]
+pub struct Table {
+    last_key: usize,
+    pub ports: BTreeMap<usize, Port>,
+    pub links: BTreeMap<usize, Link>,
+    /// When the attempts to connect give up.
+    pub deadlines: BTreeMap<usize, Instant>,
+}
+
+impl Table {
+    pub fn enrol(&mut self, id: &mut Identifier) -> usize {
+        self.last_key += 1;
+        id.set_key(self.last_key);
+        self.last_key
+    }
+
+    pub fn link(&mut self, key: usize) -> &mut Link {
+        self.links.get_mut(&key).expect("a link stays until its owner removes it")
+    }
+
+    pub fn remove(&mut self, key: usize) {
+        self.link(key).disconnect();
+        self.links.remove(&key);
+    }
+
+    fn handle(&mut self, mut report: Report) {
+        let Some(mut id) = report.request.take() else {
+            return self.links.get_mut(&report.key).map_or((), |link| link.handle(report));
+        };
+        let key = self.enrol(&mut id);
+        if let Some(port) = self.ports.get_mut(&report.key).filter(|port| port.waiting.len() < port.backlog) {
+            self.links.insert(key, Link::requested(id, report));
+            port.waiting.push_back(key);
+            port.signal.raise();
+        }
+    }
+
+    /// Ends the attempts that are overdue, and returns when the next will be.
+    fn expire(&mut self, now: Instant) -> Option<Instant> {
+        self.deadlines.retain(|key, deadline| {
+            match self.links.get_mut(key).filter(|link| link.is_connecting()) {
+                Some(link) if *deadline <= now => {
+                    link.give_up();
+                    false
+                }
+                link => link.is_some(),
+            }
+        });
+        self.deadlines.values().copied().min()
+    }
+}
+
+struct Shared {
+    table: Mutex<Table>,
+    channel: Arc<Channel>,
+    wakeup: Signal,
+    stop: AtomicBool,
+}
+
+impl Shared {
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(&self) {
+        while !self.stop.load(Ordering::Acquire) {
+            let mut table = self.table();
+            while let Ok(Some(report)) = self.channel.next() {
+                table.handle(report);
+            }
+            let now = Instant::now();
+            let timeout = table.expire(now).and_then(|deadline| Timespec::try_from(deadline - now).ok());
+            drop(table);
+            let mut sources =
+                [PollFd::new(&self.channel, PollFlags::IN), PollFd::new(&self.wakeup, PollFlags::IN)];
+            // Signals are blocked here, and after any other failure it is right to look again.
+            let _ = poll(&mut sources, timeout.as_ref());
+            self.wakeup.take();
+        }
+    }
+}
+
+pub struct Service {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Service {
+    /// The running one, or a new one.
+    pub fn shared() -> Result<Arc<Self>> {
+        static RUNNING: Mutex<Weak<Service>> = Mutex::new(Weak::new());
+        let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(service) = running.upgrade() {
+            return Ok(service);
+        }
+        let shared = Arc::new(Shared {
+            table: Mutex::default(),
+            channel: Channel::new()?,
+            wakeup: Signal::new()?,
+            stop: false.into(),
+        });
+        let its_own = shared.clone();
+        let service =
+            Arc::new(Self { shared, thread: Some(threads::spawn("adverb-rdmacm", move || its_own.run())?) });
+        *running = Arc::downgrade(&service);
+        Ok(service)
+    }
+
+    pub fn channel(&self) -> &Arc<Channel> {
+        &self.shared.channel
+    }
+
+    pub fn table(&self) -> MutexGuard<'_, Table> {
+        self.shared.table()
+    }
+
+    /// Makes the thread look at the deadlines again.
+    pub fn wake(&self) {
+        self.shared.wakeup.raise();
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.shared.stop.store(true, Ordering::Release);
+        self.wake();
+        self.thread.take().map(JoinHandle::join);
+    }
+}
