@@ -5,6 +5,7 @@
 
 pub mod ports;
 pub mod shm;
+pub mod tap;
 pub mod udp;
 pub mod xdp;
 

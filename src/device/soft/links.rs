@@ -1,10 +1,14 @@
 //! The choice of link. It is made at open and matched once per run, so no packet pays for it.
 
+use std::net::SocketAddr;
+
 use crate::error::{Error, Result};
+use crate::link::tap::Tap;
 use crate::link::{Opened, shm, udp, xdp};
 use crate::options::DeviceName;
 
 pub enum AnyLink {
+    Tap(Tap),
     Udp(udp::Udp),
     Shm(shm::Shm),
     Xdp(xdp::Xdp),
@@ -14,6 +18,7 @@ pub enum AnyLink {
 macro_rules! with_link {
     ($any:expr, |$link:ident| $body:expr) => {
         match $any {
+            $crate::device::soft::links::AnyLink::Tap($link) => $body,
             $crate::device::soft::links::AnyLink::Udp($link) => $body,
             $crate::device::soft::links::AnyLink::Shm($link) => $body,
             $crate::device::soft::links::AnyLink::Xdp($link) => $body,
@@ -36,4 +41,10 @@ pub fn open(name: &mut DeviceName, traffic_class: u8) -> Result<Opened<AnyLink>>
             format!("{kind:?} is no kind of device; use udp:IP, xdp:IFNAME, shm:NAME, verbs:DEVICE or auto"),
         )),
     }
+}
+
+/// Puts a tap around the link, if there is a file for one to write.
+pub fn tap(link: AnyLink, local: SocketAddr, path: Option<String>) -> Result<AnyLink> {
+    let Some(path) = path else { return Ok(link) };
+    with_link!(link, |link| Tap::open(link, local, &path)).map(AnyLink::Tap)
 }

@@ -52,7 +52,10 @@ impl Shared {
             .take_with("mtu", "256, 512, 1024, 2048 or 4096", |text| text.parse().ok().filter(is_mtu))?;
         let settings = progress::Settings::take(&mut name.options)?;
         let Opened { link, control, properties } = links::open(&mut name, traffic_class)?;
+        let is_name = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+        let capture = name.options.take_with("pcap", "a file name", is_name)?;
         name.options.finish()?;
+        let link = links::tap(link, properties.local, capture)?;
 
         let capacity = Load { packets: properties.capacity.packets, bytes: properties.capacity.bytes };
         let (control, event_signal) = (Arc::<dyn Control>::from(control), Arc::new(Signal::new()?));

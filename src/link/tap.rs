@@ -1,0 +1,198 @@
+//! The device option `pcap=FILE`: a link that wraps another, and writes what passes through it to a file.
+//!
+//! A device without the option has no tap in its path. One with it pays a `write` for each burst, so the file is
+//! whole however the program ends.
+//!
+//! Links do not show their network headers, so each packet gets those of plain RoCEv2 and the ICRC that goes with
+//! them. The destination port is always 4791, by which other programs recognise RoCE.
+
+use std::fs::{File, TryLockError};
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::time::SystemTime;
+
+use super::{Link, Origin, Route};
+use crate::error::{Error, Result};
+use crate::memory::Span;
+use crate::types::Counters;
+use crate::wire::icrc::{self, Seed};
+use crate::wire::{BTH_LEN, ICRC_LEN, ROCE_PORT, ip};
+
+const NANOSECOND_MAGIC: u32 = 0xa1b2_3c4d;
+const LINK_TYPE_ETHERNET: u32 = 1;
+const SNAP_LENGTH: u32 = 1 << 18;
+const ETHERNET_LEN: usize = 14;
+/// Linux's default, which a packet leaves with.
+const HOP_LIMIT: u8 = 64;
+/// More than a record's header and a frame's take together.
+const MAX_FRAMING: usize = 128;
+
+/// A link whose packets are recorded.
+pub struct Tap {
+    link: Box<dyn ErasedLink>,
+    local: SocketAddr,
+    recorder: Recorder,
+}
+
+impl Tap {
+    /// Creates or empties the file at `path`, in which `%p` stands for the process ID.
+    pub fn open(link: impl Link + 'static, local: SocketAddr, path: &str) -> Result<Self> {
+        let path = path.replace("%p", &std::process::id().to_string());
+        let file = create(&path).map_err(|cause| match cause {
+            TryLockError::WouldBlock => Error::new(libc::EBUSY, format!("another device is writing {path}"))
+                .cure("give each its own file; %p in the name stands for the process ID"),
+            TryLockError::Error(cause) => Error::os(format_args!("write the capture {path}"), cause),
+        })?;
+        let recorder = Recorder { file: Some(file), path, pending: Vec::with_capacity(SNAP_LENGTH as usize) };
+        Ok(Self { link: Box::new(link), local, recorder })
+    }
+}
+
+fn create(path: &str) -> std::result::Result<File, TryLockError> {
+    // A capture holds payloads and remote keys, so only its owner may read it.
+    let opened = File::options().write(true).create(true).truncate(false).mode(0o600).open(path);
+    let mut file = opened.map_err(TryLockError::Error)?;
+    // A pipe can be neither locked nor emptied.
+    if file.metadata().is_ok_and(|about| about.is_file()) {
+        file.try_lock()?;
+        file.set_len(0).map_err(TryLockError::Error)?;
+    }
+    // Version 2.4, and two fields that are no longer used.
+    let header = [NANOSECOND_MAGIC, 4 << 16 | 2, 0, 0, SNAP_LENGTH, LINK_TYPE_ETHERNET];
+    file.write_all(header.map(u32::to_le_bytes).as_flattened()).map_err(TryLockError::Error)?;
+    Ok(file)
+}
+
+impl Link for Tap {
+    fn send(
+        &mut self,
+        route: &Route,
+        traffic_class: u8,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let origin = Origin { source: self.local, traffic_class, hop_limit: HOP_LIMIT };
+        let mut fill = Some(fill);
+        self.link.send_erased(route, traffic_class, length, &mut |packet| {
+            if let Some(fill) = fill.take() {
+                fill(packet);
+                self.recorder.add(&origin, route.peer, Span::from(&*packet));
+            }
+        })
+    }
+
+    fn flush(&mut self) -> bool {
+        let is_done = self.link.flush_erased();
+        self.recorder.write();
+        is_done
+    }
+
+    fn receive(&mut self, mut deliver: impl FnMut(&Origin, Span<'_>)) -> bool {
+        let received = self.link.receive_erased(&mut |origin, packet| {
+            self.recorder.add(origin, self.local, packet);
+            deliver(origin, packet);
+        });
+        self.recorder.write();
+        received
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.link.prepare_to_sleep_erased()
+    }
+
+    fn counters(&self) -> Counters {
+        self.link.counters_erased()
+    }
+}
+
+struct Recorder {
+    /// `None` once a write has failed.
+    file: Option<File>,
+    path: String,
+    /// Whole records. It never grows.
+    pending: Vec<u8>,
+}
+
+impl Recorder {
+    fn add(&mut self, origin: &Origin, destination: SocketAddr, packet: Span<'_>) {
+        if self.pending.len() + MAX_FRAMING + packet.len() > self.pending.capacity() {
+            self.write();
+        }
+        let destination = SocketAddr::new(destination.ip(), ROCE_PORT);
+        let (headers, headers_len) =
+            ip::headers(origin.source, destination, origin.traffic_class, origin.hop_limit, packet.len());
+        let headers = &headers[..headers_len];
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let frame_len = (ETHERNET_LEN + headers_len + packet.len()) as u32;
+        let record = [now.as_secs() as u32, now.subsec_nanos(), frame_len, frame_len].map(u32::to_le_bytes);
+        let ether_type = if headers[0] >> 4 == 4 { [0x08, 0x00] } else { [0x86, 0xdd] };
+        for part in [record.as_flattened(), &[0; 12], &ether_type, headers] {
+            self.pending.extend_from_slice(part);
+        }
+        let start = self.pending.len();
+        self.pending.resize(start + packet.len(), 0);
+        packet.copy_to(&mut self.pending[start..]);
+        if let Some(seed) = Seed::of_headers(headers).filter(|_| packet.len() >= BTH_LEN + ICRC_LEN) {
+            icrc::seal(seed, &mut self.pending[start..]);
+        }
+    }
+
+    /// A full disk ends the capture, not the traffic. No call is waiting for the error, so it is printed.
+    fn write(&mut self) {
+        if let Some(Err(cause)) = self.file.as_mut().map(|file| file.write_all(&self.pending)) {
+            let _ = writeln!(io::stderr(), "adverb: the capture {} ends here: {cause}", self.path);
+            self.file = None;
+        }
+        self.pending.clear();
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.write();
+    }
+}
+
+/// [`Link`] as a trait object, so that the engine is compiled for one tap and not for one around each link.
+trait ErasedLink: Send {
+    fn send_erased(
+        &mut self,
+        route: &Route,
+        class: u8,
+        length: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> bool;
+    fn flush_erased(&mut self) -> bool;
+    fn receive_erased(&mut self, deliver: &mut dyn FnMut(&Origin, Span<'_>)) -> bool;
+    fn prepare_to_sleep_erased(&mut self) -> bool;
+    fn counters_erased(&self) -> Counters;
+}
+
+impl<L: Link> ErasedLink for L {
+    fn send_erased(
+        &mut self,
+        route: &Route,
+        class: u8,
+        length: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> bool {
+        self.send(route, class, length, fill)
+    }
+
+    fn flush_erased(&mut self) -> bool {
+        self.flush()
+    }
+
+    fn receive_erased(&mut self, deliver: &mut dyn FnMut(&Origin, Span<'_>)) -> bool {
+        self.receive(deliver)
+    }
+
+    fn prepare_to_sleep_erased(&mut self) -> bool {
+        self.prepare_to_sleep()
+    }
+
+    fn counters_erased(&self) -> Counters {
+        self.counters()
+    }
+}
