@@ -4,12 +4,15 @@ mod control;
 mod driver;
 mod host;
 mod interrupt;
+mod page;
 mod results;
 mod stats;
 mod usage;
 
+mod analyze;
 mod bw;
 mod lat;
+mod report;
 mod run;
 mod xskrtt;
 
@@ -49,6 +52,8 @@ subcommands! {
     Bw => bw,
 
     // Looking at results and captures
+    Analyze => analyze,
+    Report => report,
 
     // The host, and other programs
     Run => run,

@@ -48,17 +48,13 @@ pub struct Queue {
 impl Queue {
     /// With `tx_metadata`, it has that if the kernel does.
     pub fn create(id: u32, sizes: Sizes, tx_metadata: bool) -> Result<Self> {
-        let socket = rustix::net::socket_with(
-            AddressFamily::XDP,
-            SocketType::RAW,
-            SocketFlags::CLOEXEC,
-            None,
-        )
-        .map_err(|e| {
-            Error::os("create an AF_XDP socket", e).cure(
+        let socket =
+            rustix::net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)
+                .map_err(|e| {
+                    Error::os("create an AF_XDP socket", e).cure(
                 "it needs a kernel with CONFIG_XDP_SOCKETS, and a sandbox that allows it; udp: needs neither",
             )
-        })?;
+                })?;
         let umem = Arena::new((sizes.receive + sizes.send) as usize * CHUNK)?;
         let register = |with_metadata: bool| {
             let (flags, length) =

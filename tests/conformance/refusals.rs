@@ -120,11 +120,7 @@ fn an_operation_that_the_type_lacks(hosts: &Hosts<'_>) {
     let (local, peer) = (hosts.a.buffer(8), hosts.b.side(&of_type(QpType::Ud)).endpoint());
     let way = hosts.a.way_to(&peer);
     for (side, op) in [(&uc, Op::READ), (&uc, Op::FETCH_ADD), (&ud, Op::WRITE), (&ud, Op::READ)] {
-        assert_refused(
-            side.try_post(&[Work::new(op, local.whole()).to(&way, &peer)]),
-            libc::EINVAL,
-            "SEND",
-        );
+        assert_refused(side.try_post(&[Work::new(op, local.whole()).to(&way, &peer)]), libc::EINVAL, "SEND");
     }
     assert_refused(ud.try_post(&[Work::send(local.whole())]), libc::EINVAL, "address handle");
     assert_refused(ud.connect(&peer), libc::EINVAL, "address handle");

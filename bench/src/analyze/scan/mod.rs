@@ -1,0 +1,137 @@
+//! One pass over a capture, in memory that follows the number of flows.
+//!
+//! `file` yields frames and `layers` strips them. RoCE and InfiniBand then pass through `framing` into `flows`,
+//! and TCP through `iwarp` into `mpa`.
+
+mod file;
+mod flow;
+mod flows;
+mod framing;
+mod handshakes;
+mod iwarp;
+mod layers;
+mod mpa;
+mod sequence;
+mod table;
+mod tally;
+mod traffic;
+
+use std::io::Read;
+
+use adverb::wire::ROCE_PORT;
+use anyhow::{Result, bail};
+
+use self::file::Frame;
+use self::framing::Carried;
+pub use self::iwarp::IWARP;
+use self::layers::{Bytes, Content, Host, Ip, Sighting};
+pub use self::table::MAX_ENTRIES;
+use self::traffic::End;
+use super::clues::Clues;
+use super::summary::{SCHEMA, Summary};
+
+/// The protocols that carry InfiniBand's transport.
+pub const RDMA_PROTOCOLS: [&str; 3] = [framing::ROCE_V2, framing::ROCE_V1, framing::INFINIBAND];
+const UDP: u8 = 17;
+
+/// Counts everything in a capture. The summary still lacks its words.
+pub fn scan(input: impl Read) -> Result<(Summary, Clues)> {
+    let mut scanner = Scanner::default();
+    let complete = file::read_frames(input, |frame| scanner.add(&frame))?;
+    let Scanner { traffic, flows, iwarp, mut clues, .. } = scanner;
+    let mut summary = Summary { schema: SCHEMA, rdma: flows.finish(&mut clues), ..traffic.summary() };
+    if let Some((link_type, frames)) = clues.unknown_link
+        && frames == summary.packets
+    {
+        bail!(
+            "its link type is {link_type}, and only Ethernet, Linux cooked, raw IP, loopback, ERF and InfiniBand \
+             captures can be read"
+        );
+    }
+    iwarp.finish(&mut summary.rdma, &mut clues);
+    clues.cut_off = !complete;
+    clues.untracked_frames = traffic.untracked();
+    clues.saw_set_up = traffic.services().any(|service| service == traffic::SET_UP);
+    clues.saw_ssh = traffic.services().any(|service| service == "SSH");
+    Ok((summary, clues))
+}
+
+#[derive(Default)]
+struct Scanner {
+    traffic: traffic::Traffic,
+    roce_v2: framing::RoceV2,
+    flows: flows::Flows,
+    iwarp: iwarp::Iwarp,
+    clues: Clues,
+}
+
+/// A frame's protocol, and the ends of its conversation.
+type Class = (&'static str, Option<[End; 2]>);
+
+impl Scanner {
+    fn add(&mut self, frame: &Frame<'_>) {
+        let (sighting, content) = layers::strip(frame);
+        self.clues.snapped += u64::from(frame.captured.len() < sighting.length);
+        let (protocol, ends) = match content {
+            Content::Ip(ip) => self.add_ip(&ip, sighting),
+            Content::RoceV1(bytes) => (framing::ROCE_V1, self.add_routed(framing::roce_v1(bytes), sighting)),
+            Content::InfiniBand(bytes) => {
+                (framing::INFINIBAND, self.add_routed(framing::infiniband(bytes), sighting))
+            }
+            Content::Pause => {
+                self.clues.pause_frames += 1;
+                ("pause", None)
+            }
+            Content::Other(name) => (name, None),
+            Content::UnknownLink => {
+                self.clues.unknown_link.get_or_insert((frame.link_type, 0)).1 += 1;
+                ("unreadable", None)
+            }
+        };
+        self.traffic.add(sighting, protocol, ends);
+    }
+
+    fn add_routed(&mut self, packet: Option<Carried<'_>>, sighting: Sighting) -> Option<[End; 2]> {
+        let packet = packet?;
+        self.flows.add(packet, sighting);
+        Some([(packet.source, 0), (packet.destination, 0)])
+    }
+
+    fn add_ip(&mut self, ip: &Ip<'_>, sighting: Sighting) -> Class {
+        let ends = |from, to| Some([(Host::Ip(ip.source), from), (Host::Ip(ip.destination), to)]);
+        let with_ports = || ends(ip.payload.u16(0)?, ip.payload.u16(2)?);
+        match ip.protocol {
+            // RoCE's source ports only spread its flows over paths.
+            UDP if self.roce_v2.split(ip, &mut self.clues, |packet| self.flows.add(packet, sighting)) => {
+                (framing::ROCE_V2, ends(0, 0))
+            }
+            UDP => ("UDP", with_ports()),
+            6 if self.iwarp.add(ip, sighting).is_some() => (iwarp::IWARP, with_ports()),
+            6 => ("TCP", with_ports()),
+            1 | 58 => {
+                self.add_icmp(ip.protocol, ip.payload);
+                (if ip.protocol == 1 { "ICMP" } else { "ICMPv6" }, ends(0, 0))
+            }
+            _ => ("other IP", ends(0, 0)),
+        }
+    }
+
+    /// Notes errors that quote a RoCEv2 packet.
+    fn add_icmp(&mut self, protocol: u8, message: Bytes<'_>) -> Option<()> {
+        let quoted = message.skip(8)?;
+        let (protocol_at, udp) =
+            if protocol == 1 { (9, usize::from(quoted.u8(0)? & 0x0f) * 4) } else { (6, 40) };
+        (quoted.u8(protocol_at)? == UDP && quoted.u16(udp + 2)? == ROCE_PORT).then_some(())?;
+        let mtu = match (protocol, message.array(0)?) {
+            (1, [3, 4]) => message.u16(6)?.into(),
+            (58, [2, _]) => message.u32(4)?,
+            (1, [3, 3]) | (58, [1, 4]) => {
+                self.clues.port_unreachable = true;
+                return None;
+            }
+            _ => return None,
+        };
+        self.clues.icmp_mtu = Some(self.clues.icmp_mtu.map_or(mtu, |known| known.min(mtu)));
+        Some(())
+    }
+}

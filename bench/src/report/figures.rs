@@ -1,0 +1,215 @@
+//! Which charts a report has, and what is in each.
+
+use std::collections::BTreeSet;
+
+use super::chart::{Curve, Curves, Figure, Mark, Plot, Row, Rows, Scale};
+use super::series::{Facet, facets};
+use crate::page::join;
+use crate::page::units::{number, size};
+use crate::results::{Document, Measurement};
+
+/// More sizes than this are a sweep, of which bars show only one end.
+const MAX_GROUPS: usize = 6;
+const NS_PER_US: f64 = 1000.0;
+
+/// The charts of some runs. The first of `latency` and of `bandwidth` are the headline.
+pub struct Figures {
+    pub latency: Vec<Figure>,
+    pub bandwidth: Vec<Figure>,
+    pub cpu: Vec<Figure>,
+}
+
+impl Figures {
+    pub fn of(runs: &[Document]) -> Self {
+        let latency = facets(runs, |result| result.rtt_ns.is_some());
+        let bandwidth = facets(runs, |result| result.gbit_per_s.is_some());
+        let each = |facets: &[Facet<'_>], charts: &[fn(&Facet<'_>) -> Option<Figure>]| -> Vec<_> {
+            charts.iter().flat_map(|chart| facets.iter().filter_map(chart)).collect()
+        };
+        let mut cpu = each(&bandwidth, &[cpu_per_gigabyte, cpu_per_message]);
+        cpu.extend(each(&latency, &[cpu_per_round_trip]));
+        Self {
+            latency: each(&latency, &[latency_bars, latency_boxes, latency_tail, latency_sweep]),
+            bandwidth: each(&bandwidth, &[bandwidth_bars, bandwidth_sweep, message_rate]),
+            cpu,
+        }
+    }
+}
+
+fn latency_bars(facet: &Facet<'_>) -> Option<Figure> {
+    let plot = facet.rows(Scale::Linear, BTreeSet::first, |result| {
+        let value = result.rtt_ns?.p50 / NS_PER_US;
+        Some((Mark::Bar { value, range: spread(result, NS_PER_US) }, number(value)))
+    });
+    facet.figure("latency", "Round trip", "µs, median; lower is better. Error bars span the repeats.", plot)
+}
+
+fn latency_boxes(facet: &Facet<'_>) -> Option<Figure> {
+    let plot = facet.rows(Scale::Logarithmic, BTreeSet::first, |result| {
+        let rtt = result.rtt_ns?;
+        let [min, p25, median, p75, p99] =
+            [rtt.min?, rtt.p25?, rtt.p50, rtt.p75?, rtt.p99?].map(|ns| ns / NS_PER_US);
+        Some((
+            Mark::Box { whiskers: [min, p99], quartiles: [p25, p75], median },
+            format!("p99 {}", number(p99)),
+        ))
+    });
+    facet.figure(
+        "latency-spread",
+        "Spread of round trips",
+        "µs. Boxes are quartiles; whiskers go from the least to p99.",
+        plot,
+    )
+}
+
+fn latency_tail(facet: &Facet<'_>) -> Option<Figure> {
+    let smallest = *facet.headline_sizes().first()?;
+    let plot = facet.curves(Scale::Nines, Scale::Logarithmic, |results| {
+        let at_size = results.iter().filter(|result| !result.sweep && result.size == smallest).take(1);
+        let tail = at_size
+            .flat_map(|result| &result.percentiles)
+            .filter(|(percent, _)| (50.0..100.0).contains(percent));
+        tail.map(|(percent, ns)| (100.0 / (100.0 - percent), ns / NS_PER_US)).collect()
+    });
+    let title = format!("Tail of round trips at {}", size(smallest));
+    facet.figure("latency-tail", &title, "µs by percentile; lower and flatter is better.", plot)
+}
+
+fn latency_sweep(facet: &Facet<'_>) -> Option<Figure> {
+    let plot = facet.sweep(Scale::Logarithmic, |result| Some(result.rtt_ns?.p50 / NS_PER_US));
+    facet.figure("latency-sweep", "Round trip by size", "µs, median; lower is better.", plot)
+}
+
+fn bandwidth_bars(facet: &Facet<'_>) -> Option<Figure> {
+    let plot = facet.rows(Scale::Linear, BTreeSet::last, |result| {
+        let value = result.gbit_per_s?;
+        Some((Mark::Bar { value, range: spread(result, 1.0) }, number(value)))
+    });
+    facet.figure(
+        "bandwidth",
+        "Bandwidth",
+        "Gbit/s of payload; higher is better. Error bars span the repeats.",
+        plot,
+    )
+}
+
+fn bandwidth_sweep(facet: &Facet<'_>) -> Option<Figure> {
+    let plot = facet.sweep(Scale::Linear, |result| result.gbit_per_s);
+    facet.figure("bandwidth-sweep", "Bandwidth by size", "Gbit/s of payload; higher is better.", plot)
+}
+
+fn message_rate(facet: &Facet<'_>) -> Option<Figure> {
+    let plot = facet.sweep(Scale::Logarithmic, |result| Some(result.messages_per_s? / 1e6));
+    facet.figure("message-rate", "Message rate by size", "Million messages a second; higher is better.", plot)
+}
+
+fn cpu_per_gigabyte(facet: &Facet<'_>) -> Option<Figure> {
+    let plot = facet.rows(Scale::Linear, BTreeSet::last, |result| {
+        Some(both_sides(
+            [result.client.as_ref()?, result.server.as_ref()?].map(|side| side.cpu_s_per_gigabyte),
+        ))
+    });
+    facet.figure(
+        "cpu-per-gigabyte",
+        "CPU time per gigabyte",
+        "Seconds, client + server; lower is better.",
+        plot,
+    )
+}
+
+fn cpu_per_message(facet: &Facet<'_>) -> Option<Figure> {
+    let plot = facet.rows(Scale::Linear, BTreeSet::last, microseconds_per_message);
+    facet.figure("cpu-per-message", "CPU time per message", "µs, client + server; lower is better.", plot)
+}
+
+fn cpu_per_round_trip(facet: &Facet<'_>) -> Option<Figure> {
+    let plot = facet.rows(Scale::Linear, BTreeSet::first, microseconds_per_message);
+    facet.figure(
+        "cpu-per-round-trip",
+        "CPU time per round trip",
+        "µs, client + server; lower is better.",
+        plot,
+    )
+}
+
+fn microseconds_per_message(result: &Measurement) -> Option<(Mark, String)> {
+    let sides = [result.client.as_ref()?, result.server.as_ref()?];
+    Some(both_sides(sides.map(|side| side.cpu_ns_per_message / NS_PER_US)))
+}
+
+fn both_sides(costs: [f64; 2]) -> (Mark, String) {
+    (Mark::Stack(costs), costs.map(number).join(" + "))
+}
+
+/// From the least to the greatest of the repeats.
+fn spread(result: &Measurement, unit: f64) -> Option<[f64; 2]> {
+    let repeats = || result.repeats.iter().map(|value| value / unit);
+    (result.repeats.len() > 1).then_some([repeats().reduce(f64::min)?, repeats().reduce(f64::max)?])
+}
+
+impl Facet<'_> {
+    fn figure(&self, name: &str, title: &str, subtitle: &str, plot: Option<Plot>) -> Option<Figure> {
+        let conditions = self.conditions.to_lowercase().replace(',', "");
+        Some(Figure {
+            name: [name].into_iter().chain(conditions.split_whitespace()).collect::<Vec<_>>().join("-"),
+            title: join([title.into(), self.conditions.clone()]),
+            subtitle: subtitle.into(),
+            plot: plot?,
+        })
+    }
+
+    fn headline_sizes(&self) -> BTreeSet<u64> {
+        let results = self.series.iter().flat_map(|series| &series.results);
+        results.filter(|result| !result.sweep).map(|result| result.size).collect()
+    }
+
+    /// A group of rows for each headline size, or for the one that `end` picks if they are many.
+    fn rows(
+        &self,
+        scale: Scale,
+        end: fn(&BTreeSet<u64>) -> Option<&u64>,
+        mark: impl Fn(&Measurement) -> Option<(Mark, String)>,
+    ) -> Option<Plot> {
+        let sizes = self.headline_sizes();
+        let shown = sizes.iter().filter(|&bytes| sizes.len() <= MAX_GROUPS || Some(bytes) == end(&sizes));
+        let groups = shown.map(|&bytes| {
+            let rows = self.series.iter().flat_map(|series| {
+                let marks = series.results.iter().filter(|result| !result.sweep && result.size == bytes);
+                (marks.filter_map(|result| mark(result))).map(|(mark, value)| Row {
+                    label: series.label.clone(),
+                    look: series.look,
+                    mark,
+                    value,
+                })
+            });
+            (size(bytes), rows.collect::<Vec<_>>())
+        });
+        let groups: Vec<_> = groups.filter(|(_, rows)| !rows.is_empty()).collect();
+        (!groups.is_empty()).then_some(Plot::Rows(Rows { scale, groups }))
+    }
+
+    fn sweep(&self, y: Scale, value: fn(&Measurement) -> Option<f64>) -> Option<Plot> {
+        self.curves(Scale::Sizes, y, |results| {
+            let mut points: Vec<_> =
+                results.iter().filter_map(|result| Some((result.size as f64, value(result)?))).collect();
+            points.dedup_by_key(|point| point.0);
+            points
+        })
+    }
+
+    /// A curve for each series that has two points or more.
+    fn curves(
+        &self,
+        x: Scale,
+        y: Scale,
+        points: impl Fn(&[&Measurement]) -> Vec<(f64, f64)>,
+    ) -> Option<Plot> {
+        let curves = (self.series.iter()).map(|series| Curve {
+            label: series.label.clone(),
+            look: series.look,
+            points: points(&series.results),
+        });
+        let curves: Vec<_> = curves.filter(|curve| curve.points.len() > 1).collect();
+        (!curves.is_empty()).then_some(Plot::Curves(Curves { x, y, curves }))
+    }
+}

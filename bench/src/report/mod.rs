@@ -1,0 +1,83 @@
+//! `adverb report`: saved results as a web page, as SVG and as CSV.
+//!
+//! `stored` opens runs and `series` sorts them. `figures` and `timeline` choose the charts, `chart` draws them, and
+//! `sheet` puts them on the page with their `context`.
+
+mod chart;
+mod context;
+mod figures;
+mod series;
+mod sheet;
+mod spreadsheet;
+mod stored;
+mod timeline;
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use self::sheet::Sheet;
+use crate::results::Document;
+use crate::usage::Usage;
+
+/// More cannot be told apart in a chart.
+const MAX_RUNS: usize = 8;
+
+/// Draw saved results side by side, as a web page, SVG or CSV
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  adverb report before/results.json after/results.json --svg --csv --out plots"
+)]
+pub struct Args {
+    /// What compare wrote, or what lat or bw printed with --json
+    #[arg(required = true, value_name = "RESULTS")]
+    files: Vec<PathBuf>,
+    /// The folder for report.html and the other files
+    #[arg(short, long, value_name = "DIR", default_value = ".")]
+    out: PathBuf,
+    /// Also write each chart as an SVG file, and the two main ones as headline.svg
+    #[arg(long)]
+    svg: bool,
+    /// Also write every result to results.csv
+    #[arg(long)]
+    csv: bool,
+    /// What to call a run; give one for each file, in order
+    #[arg(long = "label", value_name = "TEXT")]
+    labels: Vec<String>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let (files, labels) = (args.files.len(), args.labels.len());
+    ensure!(files <= MAX_RUNS, Usage(format!("a report shows at most {MAX_RUNS} runs, and this is {files}")));
+    ensure!(
+        labels == 0 || labels == files,
+        Usage(format!("give one --label for each file: {files}, not {labels}"))
+    );
+    let mut runs = args.files.iter().map(|path| stored::open(path)).collect::<Result<Vec<_>>>()?;
+    for (run, label) in runs.iter_mut().zip(args.labels) {
+        run.context.label = label;
+    }
+
+    let mut outputs = vec![("report.html".to_owned(), html(&runs)?.into_bytes())];
+    if args.svg {
+        outputs
+            .extend(Sheet::new(&runs)?.drawings()?.into_iter().map(|(name, svg)| (name, svg.into_bytes())));
+    }
+    if args.csv {
+        outputs.push(("results.csv".into(), spreadsheet::csv(&runs)?));
+    }
+    fs::create_dir_all(&args.out)
+        .with_context(|| format!("cannot create the folder {}", args.out.display()))?;
+    for (name, contents) in outputs {
+        let path = args.out.join(name);
+        fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))?;
+        eprintln!("Wrote {}", path.display());
+    }
+    Ok(())
+}
+
+/// The self-contained page for one run, or for several side by side.
+pub fn html(runs: &[Document]) -> Result<String> {
+    Sheet::new(runs)?.html()
+}
