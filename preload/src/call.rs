@@ -42,7 +42,8 @@ pub fn required<T>(argument: Option<T>) -> Result<T> {
 
 /// Writes one line to standard error, in one piece because ranks share it.
 pub fn say(message: impl Display) {
-    let _ = rustix::io::write(rustix::stdio::stderr(), format!("adverb: {message}\n").as_bytes());
+    // Not `eprintln!`, whose lock another thread may have held at a `fork`.
+    let _ = rustix::io::write(std::io::stderr(), format!("adverb: {message}\n").as_bytes());
 }
 
 /// Says it if `ADVERB_VERBOSE` asks, unless it was said lately: programs retry some failures in a loop.

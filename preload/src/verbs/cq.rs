@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 
-use adverb::{Completion, CqConfig, Result, Status, raw};
+use adverb::{Completion, CompletionFlags, CqConfig, Result, Status, raw};
 
 use super::channel::CompChannel;
 use crate::abi::*;
@@ -20,18 +20,31 @@ pub const VECTORS: u32 = 1;
 /// Completions converted at a time.
 const BATCH: usize = 64;
 
+const IPV6_HEADER: u8 = 1;
+const IPV4_HEADER: u8 = 2;
+
 pub type Cq = Object<Queue>;
 
 pub struct Queue {
     pub raw: raw::CompletionQueue,
     /// Held by whoever polls. It guards the completion that the extended interface is reading.
     pub poller: Latch<Completion>,
+    /// What a UD receive reports as its service level.
+    header_type: u8,
     _channel: Option<Claim>,
 }
 
 impl Kind for Queue {
     type Public = ibv_cq_ex;
     const BUSY: &'static str = "a queue pair still uses the completion queue";
+}
+
+impl Queue {
+    /// RoCE has no service level. NICs put the kind of IP header there, and UCX reads the GRH by it.
+    #[inline]
+    pub fn service_level(&self, completion: &Completion) -> u8 {
+        if completion.flags.contains(CompletionFlags::GRH) { self.header_type } else { 0 }
+    }
 }
 
 /// Creates a queue whose C struct has the functions of `template`.
@@ -55,6 +68,7 @@ pub unsafe fn create(
     config.timestamps = wanted.wc_flags & !IBV_WC_STANDARD_FLAGS != 0;
     config.context = serial.0;
     let raw = owner.device()?.create_cq(&config)?;
+    let header_type = if owner.device()?.info().gid.ip().is_ipv4() { IPV4_HEADER } else { IPV6_HEADER };
     let public = ibv_cq_ex {
         context: context.cast(),
         channel: wanted.channel,
@@ -64,7 +78,12 @@ pub unsafe fn create(
         ..template
     };
     let claim = channel.map(|channel| channel.claim(owner)).transpose()?;
-    let cq = Cq::create(owner, serial, public, Queue { raw, poller: Latch::default(), _channel: claim });
+    let cq = Cq::create(
+        owner,
+        serial,
+        public,
+        Queue { raw, poller: Latch::default(), header_type, _channel: claim },
+    );
     if let Some((channel, events)) = channel.zip(cq.raw.event_fd()) {
         let cq = cq.as_c();
         // SAFETY: nobody else has seen the queue.
@@ -124,7 +143,7 @@ pub fn explain(completion: &Completion) {
 }
 
 #[inline]
-fn translate(completion: &Completion) -> ibv_wc {
+fn translate(queue: &Queue, completion: &Completion) -> ibv_wc {
     explain(completion);
     ibv_wc {
         wr_id: completion.id,
@@ -136,6 +155,7 @@ fn translate(completion: &Completion) -> ibv_wc {
         qp_num: completion.qpn,
         src_qp: completion.source_qpn,
         wc_flags: completion.flags.bits(),
+        sl: queue.service_level(completion),
         ..Default::default()
     }
 }
@@ -155,7 +175,7 @@ pub unsafe extern "C" fn poll(cq: *mut ibv_cq, room: c_int, out: *mut ibv_wc) ->
         };
         for completion in &batch[..found] {
             // SAFETY: the poll wrote that many, and `out` has `room` entries.
-            unsafe { out.add(count).write(translate(completion.assume_init_ref())) };
+            unsafe { out.add(count).write(translate(cq, completion.assume_init_ref())) };
             count += 1;
         }
         if found < BATCH || count == room {

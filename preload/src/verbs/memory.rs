@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Mutex;
 
 use adverb::{Access, Error, Result, raw};
-use rustix::mm::{MsyncFlags, msync};
+use rustix::mm::{Advice, madvise};
 
 use crate::abi::*;
 use crate::call;
@@ -50,14 +50,21 @@ pub unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
     call::errno("ibv_dealloc_pd", || unsafe { Pd::destroy(pd, |_| ()) })
 }
 
-/// Refuses a range with a hole in it, as pinning would. It touches no page.
-fn check_mapped(start: *mut c_void, length: usize) -> Result<()> {
+/// Faults the pages in, as pinning would, and so refuses a range that has a hole or cannot be written as asked.
+fn populate(start: *mut c_void, length: usize, access: Access) -> Result<()> {
+    let (advice, needed) = match access.contains(Access::LOCAL_WRITE) {
+        true => (Advice::LinuxPopulateWrite, "writable"),
+        false => (Advice::LinuxPopulateRead, "readable"),
+    };
     let offset = start.addr() % rustix::param::page_size();
-    // SAFETY: an asynchronous `msync` only looks the range up.
-    let found =
-        unsafe { msync(start.wrapping_byte_sub(offset), length.saturating_add(offset), MsyncFlags::ASYNC) };
-    if length != 0 && found.is_err() {
-        return Err(Error::new(libc::EFAULT, format!("the {length} bytes at {start:p} are not all mapped")));
+    // SAFETY: this advice changes no byte.
+    let advise = |length| unsafe { madvise(start.wrapping_byte_sub(offset), length, advice) };
+    // Before Linux 5.14 even an empty range is refused, and nothing can be checked.
+    if length != 0 && advise(length.saturating_add(offset)).is_err() && advise(0).is_ok() {
+        return Err(Error::new(
+            libc::EFAULT,
+            format!("the {length} bytes at {start:p} are not all mapped and {needed}"),
+        ));
     }
     Ok(())
 }
@@ -82,7 +89,7 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
         let claim = pd.claim(pd.context())?;
         let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
         let access = rights(flags & !IBV_ACCESS_ZERO_BASED)?;
-        check_mapped(addr, length)?;
+        populate(addr, length, access)?;
         // SAFETY: the verbs contract, and the manual's rule that registered memory stays mapped.
         let region = unsafe { pd.raw.register_at(addr.cast(), length, iova, access) }?;
         let serial = Serial::next();
@@ -145,13 +152,13 @@ unsafe extern "C" fn ibv_rereg_mr(
         let mut public = unsafe { *mr.public() };
         let mut iova = region.raw.address();
         if has(IBV_REREG_MR_CHANGE_TRANSLATION) {
-            check_mapped(addr, length)?;
             (public.addr, public.length, iova) = (addr, length, addr as u64);
         }
         if has(IBV_REREG_MR_CHANGE_PD) {
             public.pd = pd;
         }
         let access = if has(IBV_REREG_MR_CHANGE_ACCESS) { rights(flags)? } else { region.access };
+        populate(public.addr, public.length, access)?;
         // SAFETY: the verbs contract, and the manual's rule that registered memory stays mapped.
         unsafe {
             let pd = Pd::from_c(public.pd)?;

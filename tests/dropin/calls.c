@@ -1,0 +1,242 @@
+/* What single calls promise, where the stock programs would not notice a fault. */
+#include "harness.h"
+
+#include <arpa/inet.h>
+#include <sys/mman.h>
+
+static void objects_in_use_are_not_destroyed(void)
+{
+	struct side s = open_side(IBV_QPT_RC, 1);
+	CHECK(ibv_dealloc_pd(s.pd) == EBUSY && ibv_destroy_cq(s.cq) == EBUSY && ibv_destroy_srq(s.srq) == EBUSY);
+	CHECK(ibv_destroy_comp_channel(s.channel) == EBUSY);
+	CHECK(!ibv_destroy_qp(s.qp) && !ibv_destroy_srq(s.srq) && !ibv_destroy_cq(s.cq));
+	CHECK(!ibv_destroy_comp_channel(s.channel) && ibv_dealloc_pd(s.pd) == EBUSY);
+	CHECK(!ibv_dereg_mr(s.mr) && !ibv_dealloc_pd(s.pd));
+	close_side(&s);
+}
+
+#define REFUSED(call, cause) (errno = 0, CHECK(!(call) && errno == (cause)))
+
+static void what_is_missing_says_so(void)
+{
+	struct side a, b;
+	open_pair(&a, &b, IBV_QPT_RC, 0);
+	struct ibv_qp_init_attr qp = { .send_cq = a.cq, .recv_cq = a.cq, .qp_type = IBV_QPT_XRC_SEND };
+	REFUSED(ibv_create_qp(a.pd, &qp), EOPNOTSUPP);
+	REFUSED(ibv_alloc_mw(a.pd, IBV_MW_TYPE_1), EOPNOTSUPP);
+	REFUSED(ibv_reg_mr(a.pd, a.memory, 1, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
+	REFUSED(ibv_reg_dmabuf_mr(a.pd, 0, 1, 0, 0, 0), EOPNOTSUPP);
+	REFUSED(ibv_import_pd(a.context, 1), EOPNOTSUPP);
+	REFUSED(ibv_alloc_dm(a.context, &(struct ibv_alloc_dm_attr){ .length = 8 }), EOPNOTSUPP);
+	CHECK(ibv_attach_mcast(a.qp, &a.card.gid, 0) == EOPNOTSUPP);
+	CHECK(ibv_modify_qp(a.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_SQD }, IBV_QP_STATE) == EOPNOTSUPP);
+	CHECK(post(&a, IBV_WR_LOCAL_INV, 0, 0) == EOPNOTSUPP);
+	CHECK(!post(&a, IBV_WR_RDMA_WRITE, 8, 7) && success(&a).wr_id == 7);
+	close_side(&a), close_side(&b);
+}
+
+static void wrong_arguments_are_refused(void)
+{
+	struct side a = open_side(IBV_QPT_RC, 0), b = open_side(IBV_QPT_RC, 0);
+	long page = sysconf(_SC_PAGESIZE);
+	char *holed = mmap(NULL, 3 * page, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	CHECK(holed != MAP_FAILED && !munmap(holed + page, page));
+	REFUSED(ibv_reg_mr(a.pd, holed + 1, page, 0), EFAULT);
+	REFUSED(ibv_reg_mr(a.pd, holed, 1, IBV_ACCESS_LOCAL_WRITE), EFAULT);
+	CHECK(ibv_reg_mr(a.pd, holed + 1, page - 1, 0));
+
+	struct ibv_qp_init_attr qp = { .send_cq = a.cq, .recv_cq = b.cq, .qp_type = IBV_QPT_RC };
+	REFUSED(ibv_create_qp(a.pd, &qp), EINVAL);
+	qp.recv_cq = NULL;
+	REFUSED(ibv_create_qp(a.pd, &qp), EINVAL);
+	qp.recv_cq = a.cq, qp.cap.max_inline_data = 1 << 20;
+	REFUSED(ibv_create_qp(a.pd, &qp), EINVAL);
+	REFUSED(ibv_create_cq(a.context, -1, NULL, NULL, 0), EINVAL);
+	CHECK(ibv_modify_qp(a.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_INIT }, IBV_QP_STATE) == EINVAL);
+	CHECK(post(&a, IBV_WR_SEND, 0, 0) == EINVAL);
+	close_side(&a), close_side(&b);
+}
+
+static void a_long_list_stops_at_the_request_at_fault(void)
+{
+	enum { GOOD = 41 };
+	struct side a, b;
+	open_pair(&a, &b, IBV_QPT_RC, 0);
+	struct ibv_send_wr list[GOOD + 2], *bad;
+	for (int fault = 0; fault < 2; fault++) {
+		for (int i = 0; i < GOOD + 2; i++)
+			list[i] = (struct ibv_send_wr){ .wr_id = i, .next = i <= GOOD ? &list[i + 1] : NULL,
+							.opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED };
+		if (fault)
+			list[GOOD].opcode = IBV_WR_TSO;
+		else
+			list[GOOD].num_sge = -1;
+		CHECK(ibv_post_send(a.qp, list, &bad) && bad == &list[GOOD]);
+		for (uint64_t i = 0; i < GOOD; i++)
+			CHECK(success(&a).wr_id == i);
+	}
+	close_side(&a), close_side(&b);
+}
+
+static void add_sends(struct ibv_qp_ex *qp, int count, uint64_t id)
+{
+	ibv_wr_start(qp);
+	for (qp->wr_id = id, qp->wr_flags = IBV_SEND_SIGNALED; count--;) {
+		ibv_wr_send(qp);
+		ibv_wr_set_sge_list(qp, 0, NULL);
+	}
+}
+
+static void a_batch_is_posted_whole_or_not_at_all(void)
+{
+	struct side a, b;
+	open_pair(&a, &b, IBV_QPT_RC, 0);
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(a.qp);
+	add_sends(qp, 1, 1);
+	ibv_wr_abort(qp);
+	add_sends(qp, 2, 1);
+	ibv_wr_set_inline_data(qp, a.memory, 2000);
+	CHECK(ibv_wr_complete(qp) == EINVAL);
+	add_sends(qp, 1, 1);
+	ibv_wr_atomic_fetch_add(qp, a.peer.rkey, a.peer.address, 1);
+	ibv_wr_set_sge(qp, a.mr->lkey, (uintptr_t)a.memory, 4);
+	CHECK(ibv_wr_complete(qp) == EINVAL);
+	add_sends(qp, 1, 1);
+	ibv_wr_local_inv(qp, 0);
+	CHECK(ibv_wr_complete(qp) == EOPNOTSUPP);
+
+	/* With no receive posted these stay in the queue, which leaves room for only one more. */
+	add_sends(qp, DEPTH - 1, 2);
+	CHECK(!ibv_wr_complete(qp));
+	add_sends(qp, 2, 1);
+	CHECK(ibv_wr_complete(qp) == ENOMEM);
+	add_sends(qp, 1, 2);
+	CHECK(!ibv_wr_complete(qp));
+	for (int i = 0; i < DEPTH; i++) {
+		post_receive(&b, 0, 0);
+		CHECK(success(&a).wr_id == 2);
+	}
+	close_side(&a), close_side(&b);
+}
+
+static uint64_t device_clock(struct side *s)
+{
+	struct ibv_values_ex values = { .comp_mask = IBV_VALUES_MASK_RAW_CLOCK };
+	CHECK(!ibv_query_rt_values_ex(s->context, &values));
+	return values.raw_clock.tv_nsec;
+}
+
+static void the_extended_interfaces_carry_every_field(void)
+{
+	struct side a, b;
+	open_pair(&a, &b, IBV_QPT_RC, 0);
+	post_receive(&b, 0, 16), post_receive(&b, 16, 16);
+	uint64_t before = device_clock(&b);
+	char text[] = "ab";
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(a.qp);
+	ibv_wr_start(qp);
+	qp->wr_flags = 0;
+	ibv_wr_send_imm(qp, htonl(0x01020304));
+	ibv_wr_set_inline_data_list(qp, 2, (struct ibv_data_buf[]){ { text, 2 }, { text, 1 } });
+	text[0] = 'x';
+	qp->wr_flags = IBV_SEND_SIGNALED;
+	ibv_wr_send(qp);
+	ibv_wr_set_inline_data(qp, text, 2);
+	text[0] = '?';
+	CHECK(!ibv_wr_complete(qp));
+	success(&a);
+
+	struct ibv_cq_ex *cq = b.cq_ex;
+	CHECK(!ibv_start_poll(cq, &(struct ibv_poll_cq_attr){ 0 }));
+	CHECK(cq->status == IBV_WC_SUCCESS && cq->wr_id == 0 && ibv_wc_read_opcode(cq) == IBV_WC_RECV);
+	CHECK(ibv_wc_read_byte_len(cq) == 3 && ibv_wc_read_qp_num(cq) == b.qp->qp_num);
+	CHECK(ibv_wc_read_wc_flags(cq) == IBV_WC_WITH_IMM && ibv_wc_read_imm_data(cq) == htonl(0x01020304));
+	CHECK(before <= ibv_wc_read_completion_ts(cq) && ibv_wc_read_completion_ts(cq) <= device_clock(&b));
+	CHECK(!ibv_next_poll(cq) && cq->wr_id == 16 && ibv_next_poll(cq) == ENOENT);
+	ibv_end_poll(cq);
+	CHECK(ibv_start_poll(cq, &(struct ibv_poll_cq_attr){ 0 }) == ENOENT);
+	CHECK(!strcmp((char *)b.memory, "aba") && !strcmp((char *)b.memory + 16, "xb"));
+	close_side(&a), close_side(&b);
+}
+
+static void send_datagram(struct side *s, struct ibv_ah *ah, uint32_t qpn, uint32_t immediate)
+{
+	struct ibv_send_wr *bad, wr = { .opcode = IBV_WR_SEND_WITH_IMM, .imm_data = htonl(immediate),
+					.wr.ud = { ah, qpn, QKEY } };
+	CHECK(ah && !ibv_post_send(s->qp, &wr, &bad));
+	/* The manual says to wait for the completion, but NICs do not need that, so programs do not. */
+	CHECK(!ibv_destroy_ah(ah));
+}
+
+static void a_datagram_can_be_answered(void)
+{
+	struct side a, b;
+	open_pair(&a, &b, IBV_QPT_UD, 0);
+	post_receive(&a, 0, 64), post_receive(&b, 0, 64);
+	struct ibv_ah_attr way = way_to(b.card);
+	send_datagram(&a, ibv_create_ah(a.pd, &way), b.card.qpn, 1);
+	struct ibv_wc wc = success(&b);
+	CHECK(wc.byte_len == sizeof(struct ibv_grh) && wc.imm_data == htonl(1));
+	/* UCX tells IPv4 from IPv6 by this. */
+	CHECK(wc.sl == (IN6_IS_ADDR_V4MAPPED(b.card.gid.raw) ? 2 : 1));
+	send_datagram(&b, ibv_create_ah_from_wc(b.pd, &wc, (struct ibv_grh *)b.memory, 1), wc.src_qp, 2);
+	CHECK(success(&a).imm_data == htonl(2));
+	close_side(&a), close_side(&b);
+}
+
+static void closing_a_context_ends_access_to_its_memory(void)
+{
+	struct side a, b;
+	open_pair(&a, &b, IBV_QPT_RC, 0);
+	CHECK(!ibv_close_device(b.context));
+	a.memory[0] = 1;
+	CHECK(!post(&a, IBV_WR_RDMA_WRITE, 1, 0) && completion(&a).status == IBV_WC_RETRY_EXC_ERR && !b.memory[0]);
+	close_side(&a);
+}
+
+static void a_resized_queue_keeps_its_completions(void)
+{
+	struct side a, b;
+	open_pair(&a, &b, IBV_QPT_RC, 0);
+	for (int i = 0; i < 3; i++) {
+		post_receive(&b, i, 0);
+		CHECK(!post(&a, IBV_WR_SEND, 0, 0));
+		success(&a);
+	}
+	CHECK(ibv_resize_cq(b.cq, 2) == EINVAL && ibv_resize_cq(b.cq, 0) == EINVAL && b.cq->cqe == 4 * DEPTH);
+	CHECK(!ibv_resize_cq(b.cq, 3) && b.cq->cqe == 3 && !ibv_resize_cq(b.cq, 4));
+	post_receive(&b, 3, 0);
+	CHECK(!post(&a, IBV_WR_SEND, 0, 0));
+	for (uint64_t i = 0; i < 4; i++)
+		CHECK(success(&b).wr_id == i);
+	close_side(&a), close_side(&b);
+}
+
+static void a_changed_region_keeps_its_key(void)
+{
+	struct side a, b;
+	open_pair(&a, &b, IBV_QPT_RC, 0);
+	CHECK(!ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, b.memory + 8, 8, 0));
+	REFUSED(!ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_PD, a.pd, NULL, 0, 0), EINVAL);
+	REFUSED(!ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_REMOTE_WRITE), EINVAL);
+	CHECK(b.mr->rkey == a.peer.rkey && b.mr->pd == b.pd && b.mr->addr == b.memory + 8 && b.mr->length == 8);
+	a.memory[0] = 1, a.peer.address += 8;
+	CHECK(!post(&a, IBV_WR_RDMA_WRITE, 8, 0) && success(&a).wr_id == 0 && b.memory[8] == 1);
+	a.peer.address -= 8;
+	CHECK(!post(&a, IBV_WR_RDMA_WRITE, 8, 0) && completion(&a).status == IBV_WC_REM_ACCESS_ERR && !b.memory[0]);
+	close_side(&a), close_side(&b);
+}
+
+int main(void)
+{
+	RUN(objects_in_use_are_not_destroyed);
+	RUN(what_is_missing_says_so);
+	RUN(wrong_arguments_are_refused);
+	RUN(a_long_list_stops_at_the_request_at_fault);
+	RUN(a_batch_is_posted_whole_or_not_at_all);
+	RUN(the_extended_interfaces_carry_every_field);
+	RUN(a_resized_queue_keeps_its_completions);
+	RUN(a_changed_region_keeps_its_key);
+	RUN(a_datagram_can_be_answered);
+	RUN(closing_a_context_ends_access_to_its_memory);
+}
