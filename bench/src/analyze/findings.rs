@@ -21,6 +21,7 @@ pub fn explain((mut summary, clues): (Summary, Clues)) -> Summary {
         summary.verdict = verdict(&summary);
         explain_handshakes(&mut findings, &rdma.handshakes);
         explain_refusals(&mut findings, rdma, &clues);
+        explain_stalls(&mut findings, rdma, &clues);
         explain_loss(&mut findings, rdma, &clues);
         explain_network(&mut findings, rdma, &clues);
         if findings.0.is_empty() {
@@ -38,6 +39,10 @@ struct Remarks(Vec<Remark>);
 impl Remarks {
     fn add(&mut self, kind: &str, text: impl Into<String>) {
         self.0.push(Remark { kind: kind.into(), text: text.into() });
+    }
+
+    fn has(&self, kinds: &[&str]) -> bool {
+        self.0.iter().any(|remark| kinds.contains(&remark.kind.as_str()))
     }
 
     /// Adds a remark on `amount` things, if there are any. `text` gets them as "2 `noun`s".
@@ -166,7 +171,8 @@ fn explain_refusals(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
     });
 }
 
-fn explain_loss(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
+/// Flows that could not go on.
+fn explain_stalls(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
     findings.flows("mtu", rdma, clues, |flow, clues| {
         let (arrives, name) = (size_limit(clues)?, flow.name());
         let lost = match (arrives, clues.stuck_payload) {
@@ -187,7 +193,8 @@ fn explain_loss(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
         })
     });
     findings.flows("unanswered", rdma, clues, |flow, clues| {
-        (!clues.answered && clues.requests > 0 && flow.counts.retransmitted > 0).then(|| {
+        let keeps_trying = clues.requests > 0 && flow.counts.retransmitted > 0;
+        (keeps_trying && !clues.answered && size_limit(clues).is_none()).then(|| {
             format!(
                 "Nothing answers {}, and the sender keeps trying. Check the peer's queue pair number, GID and first \
                  PSN, the firewall (UDP port 4791) and the MTU; or the capture holds one direction only.",
@@ -195,10 +202,13 @@ fn explain_loss(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
             )
         })
     });
+}
 
+/// Loss that the flows recovered from. A stall explains its own NAKs and retransmissions better.
+fn explain_loss(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
     let (totals, late) = (&rdma.counts, clues.flows.iter().map(|flow| flow.late).sum::<u64>());
     let (sequence_naks, repeats) = (totals.naks_by_kind.sequence, counted(totals.retransmitted, "request"));
-    if sequence_naks > 0 {
+    if sequence_naks > 0 && !findings.has(&["mtu"]) {
         let naks = counted(sequence_naks, "sequence NAK");
         findings.add(
             "loss",
@@ -207,9 +217,11 @@ fn explain_loss(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
                  that followed it, so look for drops at switches and in receive buffers."
             ),
         );
+    }
+    if sequence_naks > 0 {
         return;
     }
-    if totals.naks == 0 && totals.retransmitted > 0 {
+    if totals.naks == 0 && totals.retransmitted > 0 && !findings.has(&["mtu", "peer_silent", "unanswered"]) {
         findings.add(
             "timeouts",
             format!("No NAK explains {repeats} sent again. Packets or their answers were lost, or the timeout is too short."),

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use super::scan::IWARP;
 use super::summary::{Counts, Flow, Handshake, Outcome, Rdma, Spread, Summary};
 use crate::page::units::{bit_rate, bytes, count, counted, size, time};
 use crate::page::{Body, Facts, Section, Table, facts, join};
@@ -67,7 +68,7 @@ fn totals(rdma: &Rdma) -> Facts {
         ("packets", join([count(rdma.counts.packets), merged])),
         ("by opcode", join(opcodes.iter().map(|&(code, &packets)| format!("{code} × {}", count(packets))))),
     ]);
-    all.extend(health(&rdma.counts));
+    all.extend(health(&rdma.counts, "ICRC"));
     all
 }
 
@@ -77,7 +78,7 @@ fn kinds<'a>(amounts: impl IntoIterator<Item = (u64, &'a str)>) -> String {
     join(present.map(|(amount, kind)| format!("{} {kind}", count(amount))))
 }
 
-fn health(counts: &Counts) -> Facts {
+fn health(counts: &Counts, checksum: &str) -> Facts {
     let (naks, ecn) = (&counts.naks_by_kind, &counts.ecn);
     let naks = [
         (naks.sequence, "sequence"),
@@ -89,7 +90,7 @@ fn health(counts: &Counts) -> Facts {
     ];
     facts([
         (
-            "ICRC",
+            checksum,
             kinds([
                 (counts.icrc_ok, "right"),
                 (counts.icrc_bad, "wrong"),
@@ -161,6 +162,6 @@ fn flow_facts(flow: &Flow) -> Facts {
         ("goodput", goodput.unwrap_or_default()),
         ("ACK latency", spread(&flow.ack_latency_ns, |ns| time(ns as f64))),
     ]);
-    all.extend(health(&flow.counts));
+    all.extend(health(&flow.counts, if flow.protocol == IWARP { "MPA CRC" } else { "ICRC" }));
     all
 }

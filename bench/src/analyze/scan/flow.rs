@@ -12,7 +12,8 @@ use crate::analyze::summary::{Counts, Flow};
 const MAX_JUMP: i64 = 1 << 18;
 /// How far off a PSN is believed when the ICRC says that something in the packet is wrong.
 const MAX_DOUBTFUL_JUMP: i64 = 1 << 7;
-const PATH_MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
+/// InfiniBand's, and that of adverb's `shm` device.
+const PATH_MTUS: [u32; 6] = [256, 512, 1024, 2048, 4096, 16_384];
 const MAX_RECORDS: usize = 32;
 
 /// A packet whose headers were understood.

@@ -15,7 +15,9 @@ use crate::analyze::clues::Clues;
 
 const LRH_LEN: usize = 8;
 const MIN_PACKET: usize = BTH_LEN + ICRC_LEN;
-const MAX_PACKET: usize = 4096 + MAX_OVERHEAD;
+/// The longest packet on a network, and in the capture that an `shm` device writes.
+const MAX_SEGMENT: usize = 4096 + MAX_OVERHEAD;
+const MAX_PACKET: usize = 16_384 + MAX_OVERHEAD;
 /// Where adverb's second and later devices on one address receive.
 const LATER_DEVICE_PORTS: RangeInclusive<u16> = 24792..=25046;
 /// Segment lengths whose ICRC is tried for one datagram, which bounds the work that a crafted one causes.
@@ -171,7 +173,7 @@ impl RoceV2 {
     /// A guess needs a second BTH in the right place, and then a right ICRC on one of the first two segments.
     fn segment_length(&mut self, ip: &Ip<'_>, datagram: Bytes<'_>) -> Option<usize> {
         let partition = datagram.u16(2)?;
-        let longest = MAX_PACKET.min(datagram.captured.len());
+        let longest = MAX_SEGMENT.min(datagram.captured.len());
         let guesses = [self.last_segment].into_iter().chain((MIN_PACKET..=longest).step_by(4));
         let mut plausible = guesses.filter(|&length| {
             length >= MIN_PACKET

@@ -47,7 +47,8 @@ impl Counts {
 /// A sparse logarithmic histogram. Most flows have a few distinct values, and there may be very many flows.
 #[derive(Default)]
 pub struct Distribution {
-    buckets: BTreeMap<u64, u64>,
+    /// How many values each has, and the first of them, which keeps recurring message sizes exact.
+    buckets: BTreeMap<u64, (u64, u64)>,
     range: Option<(u64, u64)>,
     sum: u128,
 }
@@ -55,7 +56,7 @@ pub struct Distribution {
 impl Distribution {
     pub fn add(&mut self, value: u64) {
         let dropped = (u64::BITS - value.leading_zeros()).saturating_sub(PRECISION);
-        *self.buckets.entry(value >> dropped << dropped).or_default() += 1;
+        self.buckets.entry(value >> dropped << dropped).or_insert((0, value)).0 += 1;
         let (min, max) = self.range.unwrap_or((value, value));
         self.range = Some((min.min(value), max.max(value)));
         self.sum += u128::from(value);
@@ -63,14 +64,14 @@ impl Distribution {
 
     fn spread(&self) -> Option<Spread> {
         let (min, max) = self.range?;
-        let count: u64 = self.buckets.values().sum();
+        let count: u64 = self.buckets.values().map(|bucket| bucket.0).sum();
         let percentile = |percent: u64| {
             let (rank, mut below) = ((count * percent).div_ceil(100), 0);
-            let bucket = self.buckets.iter().find(|&(_, &within)| {
+            let bucket = self.buckets.values().find(|&&(within, _)| {
                 below += within;
                 below >= rank
             });
-            bucket.map_or(max, |(&floor, _)| floor.max(min))
+            bucket.map_or(max, |&(_, first)| first)
         };
         let mean = self.sum as f64 / count as f64;
         Some(Spread { count, min, p50: percentile(50), p99: percentile(99), max, mean })

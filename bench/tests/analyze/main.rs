@@ -1,0 +1,11 @@
+//! `adverb analyze`, run as a user runs it, and the captures that devices write.
+
+mod command;
+mod diagnoses;
+mod files;
+mod forms;
+mod iwarp;
+mod kernel;
+mod limits;
+mod network;
+mod tap;
