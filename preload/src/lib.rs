@@ -14,6 +14,7 @@ mod context;
 mod device_node;
 mod latch;
 mod object;
+mod rdmacm;
 mod registry;
 mod verbs;
 mod wait;

@@ -16,4 +16,4 @@ pub mod qp;
 pub mod query;
 pub mod srq;
 mod unsupported;
-mod wr;
+pub mod wr;

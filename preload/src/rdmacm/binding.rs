@@ -1,0 +1,123 @@
+//! An id's addresses. The device has one IP address, which the wildcard and loopback addresses stand for too.
+
+use std::ffi::c_int;
+use std::net::{IpAddr, SocketAddr};
+
+use adverb::{Error, Result};
+use libc::sockaddr as c_sockaddr;
+
+use super::abi::*;
+use super::id::{Id, Role, random};
+use super::table::{self, Table};
+use super::{events, sockaddr};
+use crate::call;
+
+fn or_own(ip: IpAddr, own: IpAddr) -> IpAddr {
+    Some(ip.to_canonical()).filter(|ip| !ip.is_unspecified() && !ip.is_loopback()).unwrap_or(own)
+}
+
+/// Binds to the wildcard address of the device's family and to any port, unless `local` names others.
+pub fn bind(table: &mut Table, id: *mut rdma_cm_id, local: Option<SocketAddr>) -> Result<()> {
+    let own = table.device()?.info().gid.ip();
+    let wildcard = if own.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0u8; 16]) };
+    let mut local = local.unwrap_or((wildcard, 0).into());
+    if or_own(local.ip(), own) != own {
+        let (ip, cure) =
+            (local.ip(), "if that is one of this host's, start the program with `adverb run -d udp:");
+        let error = Error::new(
+            libc::EADDRNOTAVAIL,
+            format!("the device has the address {own}, not {ip}; {cure}{ip}`"),
+        );
+        // The program's own message would send the user looking in the wrong place.
+        call::say(&error);
+        return Err(error);
+    }
+    let bound = table.id(id)?;
+    if bound.local.is_some() {
+        return Err(call::invalid("the id is bound already"));
+    }
+    bound.has_any_port = local.port() == 0;
+    if bound.has_any_port {
+        local.set_port(0x8000 | random() as u16);
+    }
+    bound.set_local(local);
+    if local.ip().is_unspecified() { Ok(()) } else { table.attach(id) }
+}
+
+fn resolve(
+    table: &mut Table,
+    id: *mut rdma_cm_id,
+    local: Option<SocketAddr>,
+    named: SocketAddr,
+) -> Result<()> {
+    if !matches!(table.id(id)?, Id { role: Role::Idle, peer: None, .. }) {
+        return Err(call::invalid("the id is listening, or has a peer already"));
+    }
+    if table.id(id)?.local.is_none() {
+        bind(table, id, local)?;
+    }
+    let own = table.device()?.info().gid.ip();
+    let peer = SocketAddr::new(or_own(named.ip(), own), named.port());
+    let mtu = match table.mtu_toward(peer.ip()) {
+        Ok(mtu) => mtu,
+        Err(error) => {
+            call::say(&error);
+            return table.post(id, RDMA_CM_EVENT_ADDR_ERROR, -error.errno());
+        }
+    };
+    table.attach(id)?;
+    let resolved = table.id(id)?;
+    let source = if named.ip().is_loopback() { named.ip() } else { own };
+    resolved.set_local((source, resolved.local.map_or(0, |local| local.port())).into());
+    resolved.set_peer(peer, named, mtu);
+    table.post(id, RDMA_CM_EVENT_ADDR_RESOLVED, 0)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rdma_bind_addr(id: *mut rdma_cm_id, address: *const c_sockaddr) -> c_int {
+    call::minus_one("rdma_bind_addr", || {
+        // SAFETY: the verbs contract.
+        let local = call::required(unsafe { sockaddr::read(address) }?)?;
+        table::with(|table| bind(table, id, Some(local)))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn rdma_resolve_addr(
+    id: *mut rdma_cm_id,
+    source: *const c_sockaddr,
+    destination: *const c_sockaddr,
+    _timeout: c_int,
+) -> c_int {
+    events::complete("rdma_resolve_addr", id, |table| {
+        // SAFETY: the verbs contract.
+        let (local, named) = unsafe { (sockaddr::read(source)?, sockaddr::read(destination)?) };
+        resolve(table, id, local, call::required(named)?).map(|()| true)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout: c_int) -> c_int {
+    events::complete("rdma_resolve_route", id, |table| {
+        let resolved = table.id(id)?;
+        resolved.peer.ok_or_else(|| call::invalid("resolve the address first"))?;
+        resolved.publish_route();
+        table.post(id, RDMA_CM_EVENT_ROUTE_RESOLVED, 0).map(|()| true)
+    })
+}
+
+fn port(name: &str, id: *mut rdma_cm_id, address: fn(&Id) -> Option<SocketAddr>) -> u16 {
+    call::value_or(name, 0, || {
+        table::with(|table| Ok(address(table.id(id)?).map_or(0, |found| found.port().to_be())))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_get_src_port(id: *mut rdma_cm_id) -> u16 {
+    port("rdma_get_src_port", id, |id| id.local)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rdma_get_dst_port(id: *mut rdma_cm_id) -> u16 {
+    port("rdma_get_dst_port", id, |id| id.peer)
+}

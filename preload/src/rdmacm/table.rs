@@ -1,0 +1,171 @@
+//! The process's ids and channels, by the addresses that the program knows them by, and the device that they share.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::{Mutex, Once};
+
+use adverb::raw::Device;
+use adverb::{CqConfig, Error, QpConfig, Result};
+
+use super::abi::*;
+use super::channel::{Channel, Notice};
+use super::id::Id;
+use crate::abi::{ibv_context, ibv_pd};
+use crate::call;
+use crate::context::Context;
+use crate::latch::lock;
+use crate::verbs::{device, memory, query};
+
+static TABLE: Mutex<Table> = Mutex::new(Table::new(0));
+
+pub struct Table {
+    process: u32,
+    /// As in librdmacm, one context and its default protection domain last until the process ends.
+    verbs: Option<(*mut ibv_context, *mut ibv_pd)>,
+    ids: BTreeMap<*mut rdma_cm_id, Id>,
+    channels: BTreeMap<*mut rdma_event_channel, Channel>,
+}
+
+// SAFETY: librdmacm's objects belong to no thread.
+unsafe impl Send for Table {}
+
+/// Runs `work` under the lock. A child of `fork` starts afresh, and leaves its parent's connections alone.
+pub fn with<T>(work: impl FnOnce(&mut Table) -> Result<T>) -> Result<T> {
+    let (mut table, process) = (lock(&TABLE), std::process::id());
+    if table.process != process {
+        std::mem::forget(std::mem::replace(&mut *table, Table::new(process)));
+    }
+    work(&mut table)
+}
+
+/// The kernel disconnects for a process that ends, and peers count on that.
+extern "C" fn at_exit() {
+    if let Some(table) = TABLE.try_lock().ok().filter(|table| table.process == std::process::id()) {
+        table.ids.values().flat_map(Id::connection).for_each(|connection| _ = connection.disconnect());
+    }
+}
+
+fn unknown(what: &str) -> Error {
+    call::invalid(format!("the {what} is null, destroyed, or was created before fork"))
+}
+
+impl Table {
+    const fn new(process: u32) -> Self {
+        Self { process, verbs: None, ids: BTreeMap::new(), channels: BTreeMap::new() }
+    }
+
+    pub fn verbs(&mut self) -> Result<(*mut ibv_context, *mut ibv_pd)> {
+        if let Some(verbs) = self.verbs {
+            return Ok(verbs);
+        }
+        let context = device::open_context()?;
+        static AT_EXIT: Once = Once::new();
+        // SAFETY: a preloaded library stays loaded until the handler has run.
+        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+        // SAFETY: the context has just been opened.
+        Ok(*self.verbs.insert((context, created(unsafe { memory::ibv_alloc_pd(context) })?)))
+    }
+
+    pub fn device(&mut self) -> Result<Device> {
+        // SAFETY: the context is never closed.
+        unsafe { Context::from_c(self.verbs()?.0) }?.device().cloned()
+    }
+
+    /// The largest path MTU to `peer`, or why there is no way there.
+    pub fn mtu_toward(&mut self, peer: IpAddr) -> Result<u32> {
+        let (device, mut cq_config, mut config) = (self.device()?, CqConfig::default(), QpConfig::default());
+        (cq_config.depth, config.send_depth, config.recv_depth, config.mtu) = (1, 1, 1, 4096);
+        // The program's own queue pair comes later, if at all.
+        let probe = device.create_pd()?.create_qp(&config, (&device.create_cq(&cq_config)?).into())?;
+        Ok(probe.endpoint_toward(peer)?.mtu)
+    }
+
+    /// Ties an id to the device.
+    pub fn attach(&mut self, id: *mut rdma_cm_id) -> Result<()> {
+        let ((context, pd), gid) = (self.verbs()?, self.device()?.info().gid);
+        let public = self.id(id)?.public();
+        (public.verbs, public.pd, public.port_num) = (context, pd, query::PORT);
+        (public.route.addr.addr.sgid.raw, public.route.addr.addr.pkey) = (gid.0, 0xffff);
+        Ok(())
+    }
+
+    pub fn id(&mut self, id: *mut rdma_cm_id) -> Result<&mut Id> {
+        self.ids.get_mut(&id).ok_or_else(|| unknown("id"))
+    }
+
+    pub fn channel(&mut self, channel: *mut rdma_event_channel) -> Result<&mut Channel> {
+        self.channels.get_mut(&channel).ok_or_else(|| unknown("event channel"))
+    }
+
+    fn with_channel(&mut self, id: *mut rdma_cm_id) -> Result<(&mut Id, &mut Channel)> {
+        let id = self.ids.get_mut(&id).ok_or_else(|| unknown("id"))?;
+        let channel =
+            self.channels.get_mut(&id.public().channel).ok_or_else(|| unknown("id's event channel"))?;
+        Ok((id, channel))
+    }
+
+    /// Has its channel watch an id that has begun to listen or connect.
+    pub fn watch(&mut self, id: *mut rdma_cm_id) -> Result<()> {
+        self.with_channel(id).and_then(|(id, channel)| channel.watch(id))
+    }
+
+    pub fn post(&mut self, id: *mut rdma_cm_id, kind: u32, status: i32) -> Result<()> {
+        self.with_channel(id).map(|(_, channel)| channel.post(Notice { id, kind, status }))
+    }
+
+    pub fn add_channel(&mut self) -> Result<*mut rdma_event_channel> {
+        let (channel, public) = Channel::new()?;
+        let public = Box::into_raw(Box::new(public));
+        self.channels.insert(public, channel);
+        Ok(public)
+    }
+
+    /// Closes it, and hands over its C struct.
+    pub fn remove_channel(&mut self, channel: *mut rdma_event_channel) -> Option<Box<rdma_event_channel>> {
+        // SAFETY: `add_channel` made the box, and the table has just lost it.
+        self.channels.remove(&channel).map(|_| unsafe { Box::from_raw(channel) })
+    }
+
+    /// Adds an id with its events on `channel`, or on one of its own if that is null.
+    pub fn add_id(&mut self, id: Id, channel: *mut rdma_event_channel) -> Result<*mut rdma_cm_id> {
+        let public = id.as_c();
+        self.ids.insert(public, id);
+        self.migrate(public, channel).inspect_err(|_| _ = self.ids.remove(&public)).map(|()| public)
+    }
+
+    pub fn remove_id(&mut self, id: *mut rdma_cm_id) -> Result<Id> {
+        self.leave_channel(id);
+        self.ids.remove(&id).ok_or_else(|| unknown("id"))
+    }
+
+    /// Moves an id and its waiting events to `channel`, or to one of its own if that is null.
+    pub fn migrate(&mut self, id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> Result<()> {
+        if self.id(id)?.public().channel == channel && !channel.is_null() {
+            return Ok(());
+        }
+        let target =
+            if channel.is_null() { self.add_channel()? } else { self.channel(channel).map(|_| channel)? };
+        let notices = self.leave_channel(id);
+        let moved = self.id(id)?;
+        (moved.public().channel, moved.is_synchronous) = (target, channel.is_null());
+        let (moved, target) = self.with_channel(id)?;
+        notices.into_iter().for_each(|notice| target.post(notice));
+        target.watch(moved)
+    }
+
+    fn leave_channel(&mut self, id: *mut rdma_cm_id) -> Vec<Notice> {
+        let Ok((id, channel)) = self.with_channel(id) else { return Vec::new() };
+        let (notices, own) = (channel.forget(id), id.is_synchronous.then_some(id.public().channel));
+        own.map(|own| self.remove_channel(own));
+        notices
+    }
+}
+
+/// The result of one of our own verbs calls, which has set `errno` if it is null.
+pub fn created<T>(object: *mut T) -> Result<*mut T> {
+    if object.is_null() {
+        Err(call::os("create a verbs object", std::io::Error::last_os_error()))
+    } else {
+        Ok(object)
+    }
+}
