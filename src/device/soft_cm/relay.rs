@@ -43,7 +43,9 @@ impl Relay {
 
     fn socket_for(&self, claim: Claim) -> io::Result<(OwnedFd, SocketAddrUnix)> {
         let name = match claim {
-            Claim::Service(service) => format!("adverb/cm/{}/service/{:#x}", self.ip, service.0),
+            Claim::Service(service) => {
+                format!("adverb/cm/{}/{:#x}/{}", self.ip, service.0 >> 16, service.port())
+            }
             Claim::Device(port) => format!("adverb/cm/{}/device/{port}", self.ip),
         };
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
