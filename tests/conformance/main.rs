@@ -23,6 +23,7 @@ mod targets;
 mod work;
 
 mod atomics;
+mod connections;
 mod events;
 mod failures;
 mod ordering;
@@ -47,13 +48,14 @@ struct Case {
     run: fn(&Hosts<'_>),
 }
 
-const GROUPS: [&[Case]; 9] = [
+const GROUPS: [&[Case]; 10] = [
     transfers::CASES,
     ordering::CASES,
     atomics::CASES,
     unreliable::CASES,
     shared_receives::CASES,
     states::CASES,
+    connections::CASES,
     events::CASES,
     failures::CASES,
     refusals::CASES,

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use adverb::raw::{
-    AddressHandle, CompletionQueue, Device, ProtectionDomain, QpQueues, QueuePair, SharedReceiveQueue,
+    AddressHandle, CompletionQueue, Connection, Device, ProtectionDomain, QpQueues, QueuePair,
+    SharedReceiveQueue,
 };
 use adverb::{
     Access, Capabilities, Completion, CqConfig, DeviceInfo, DeviceKind, Endpoint, Event, EventKind,
@@ -29,6 +30,7 @@ bitflags::bitflags! {
         const UD = Capabilities::UD.bits();
         const SRQ = Capabilities::SRQ.bits();
         const ENDPOINTS = Capabilities::ENDPOINTS.bits();
+        const CONNECTION_MANAGER = Capabilities::CONNECTION_MANAGER.bits();
         const COUNTERS = Capabilities::COUNTERS.bits();
         /// InfiniBand's transport, which RoCE shares. iWARP has no NAKs: any fault closes the connection.
         const NAKS = 1 << 30;
@@ -83,7 +85,7 @@ impl Host<'_> {
         srq: Option<&SharedReceiveQueue>,
     ) -> Side<'_> {
         let qp = self.pd.create_qp(config, QpQueues { send_cq, recv_cq, srq }).unwrap();
-        Side { host: self, qp, send_cq: send_cq.clone(), recv_cq: recv_cq.clone() }
+        Side { host: self, qp, connection: None, send_cq: send_cq.clone(), recv_cq: recv_cq.clone() }
     }
 
     pub fn way_to(&self, peer: &Endpoint) -> AddressHandle {
@@ -196,7 +198,11 @@ impl<'t> Hosts<'t> {
     }
 
     /// Connects two queue pairs in whichever way the devices have.
-    pub fn join<'h>(&self, a: Side<'h>, b: Side<'h>) -> (Side<'h>, Side<'h>) {
+    pub fn join<'h>(&self, mut a: Side<'h>, mut b: Side<'h>) -> (Side<'h>, Side<'h>) {
+        if !self.have(Needs::ENDPOINTS) {
+            [a.connection, b.connection] = crate::connections::connect(self, &a, &b).map(Some);
+            return (a, b);
+        }
         let (to_a, to_b) = (a.endpoint(), b.endpoint());
         a.connect(&to_b).unwrap();
         b.connect(&to_a).unwrap();
@@ -208,6 +214,8 @@ impl<'t> Hosts<'t> {
 pub struct Side<'h> {
     pub host: &'h Host<'h>,
     pub qp: QueuePair,
+    /// What holds it to its peer, on a device without endpoints.
+    connection: Option<Connection>,
     pub send_cq: CompletionQueue,
     pub recv_cq: CompletionQueue,
 }

@@ -45,6 +45,8 @@ impl Target {
             Err(_) => all.extend(Self::on_veth("udp-ipv6", 9000, ["udp:2001:db8::1", "udp:2001:db8::2"])),
         }
         all.extend(Self::on_veth("udp-veth", 1500, ["udp:v0", "udp:v0,gso=off"]));
+        all.extend(Self::on_veth("xdp", 9000, ["xdp:v0"; 2]));
+        all.push(Self::parse("shm", &format!("shm:conformance-{}", std::process::id())));
         all
     }
 
