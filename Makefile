@@ -2,7 +2,7 @@
 #
 #   make [all]       everything, into build/release
 #   make lib         only libadverb.so and libadverb.a
-#   make examples    the programs in c-examples
+#   make examples    the programs in c-examples (halo only where there is MPI)
 #   make install     also: make uninstall
 #   make dist        a source archive of the latest commit
 #   make header abi  update include/adverb.h and tests/abi/frozen.txt after a change to src/ffi
@@ -17,7 +17,8 @@ PROFILE ?= release
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
 CFLAGS ?= -O2 -g
-HEADER ?= include/adverb.h
+CXXFLAGS ?= -O2 -g
+MPICXX ?= mpicxx
 
 # yes or no: whether the library and the command can drive RDMA hardware.
 libclang := $(LIBCLANG_PATH) $(wildcard /usr/lib/llvm*/lib*/libclang*.so* /usr/lib/libclang*.so* /usr/lib64/libclang*.so*)
@@ -39,6 +40,8 @@ cargo_flags := --locked --profile $(PROFILE) --target-dir "$(CARGO_TARGET_DIR)"
 sources_in = $(shell find $(1) -type f -not -path '*/target/*' 2>/dev/null)
 library_sources := Makefile Cargo.toml Cargo.lock build.rs $(call sources_in,src) $(out)/verbs-$(VERBS)
 examples := $(patsubst c-examples/%.c,$(out)/examples/%,$(wildcard c-examples/*.c))
+examples += $(if $(shell command -v $(MPICXX)),$(out)/examples/halo)
+example_flags = -Wall -Wextra -Werror $(CPPFLAGS) -Iinclude $< -o $@ $(LDFLAGS) -L$(out)/lib -Wl,-rpath,'$$ORIGIN/../lib' -ladverb
 
 .PHONY: all lib examples install uninstall dist header abi clean
 .DELETE_ON_ERROR:
@@ -78,8 +81,10 @@ $(out)/lib/libadverb_preload.so: $(library_sources) $(call sources_in,preload)
 	@install "$(made)/libadverb_preload.so" $@
 
 $(out)/examples/%: c-examples/%.c $(wildcard c-examples/*.h) include/adverb.h $(out)/lib/libadverb.so
-	$(CC) -std=c99 -Wall -Wextra -Werror $(CPPFLAGS) $(CFLAGS) -Iinclude $< -o $@ \
-		$(LDFLAGS) -L$(out)/lib -Wl,-rpath,'$$ORIGIN/../lib' -ladverb
+	$(CC) -std=c99 $(CFLAGS) $(example_flags)
+
+$(out)/examples/halo: c-examples/halo.cpp include/adverb.h $(out)/lib/libadverb.so
+	$(MPICXX) -std=c++17 $(CXXFLAGS) $(example_flags)
 
 export DESTDIR PREFIX BINDIR LIBDIR INCLUDEDIR DATADIR VERSION SONAME
 
@@ -94,7 +99,7 @@ dist:
 	git archive --prefix adverb-$(VERSION)/ -o build/adverb-$(VERSION).tar.gz HEAD
 
 header: lib
-	@cmp -s $(out)/adverb.h "$(HEADER)" || cp $(out)/adverb.h "$(HEADER)"
+	@cmp -s $(out)/adverb.h include/adverb.h || cp $(out)/adverb.h include/adverb.h
 
 abi: header
 	@tests/abi/check --extend $(out)/lib/libadverb.so

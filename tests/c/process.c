@@ -1,0 +1,96 @@
+// What the library does to its process: threads, their settings, signals, descriptors, NUMA policy and fork.
+#include "check.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <linux/mempolicy.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+// The numbers in a folder such as /proc/self/task.
+static int list(const char *path, int numbers[256]) {
+    int count = 0;
+    DIR *folder = opendir(path);
+    for (struct dirent *entry; (entry = readdir(folder)) && count < 256;)
+        if (entry->d_name[0] != '.') numbers[count++] = atoi(entry->d_name);
+    closedir(folder);
+    return count;
+}
+
+static void the_progress_thread_follows_its_options(void) {
+    int threads[256], cpu = sched_getcpu();
+    adv_device *device;
+    OK(adv_open_device("udp:127.0.0.1,progress=off", &device));
+    CHECK(list("/proc/self/task", threads) == 1);
+    adv_close_device(device);
+
+    char name[64];
+    cpu_set_t cores;
+    sprintf(name, "udp:127.0.0.1,takeover_us=200,progress_cpu=%d", cpu);
+    OK(adv_open_device(name, &device));
+    CHECK(list("/proc/self/task", threads) == 2);
+    OK(sched_getaffinity(threads[1], sizeof cores, &cores));
+    CHECK(CPU_COUNT(&cores) == 1 && CPU_ISSET(cpu, &cores));
+    adv_close_device(device);
+}
+
+static void an_arena_prefers_its_node(void) {
+    adv_arena *arena;
+    int policy, outcome = adv_create_arena(1, 0, &arena);
+    if (syscall(SYS_get_mempolicy, &policy, NULL, 0, NULL, 0)) {
+        // The kernel has no NUMA, or a container forbids it.
+        CHECK(outcome == -errno && strstr(adv_last_error(), "NUMA node 0"));
+        return;
+    }
+    OK(outcome || syscall(SYS_get_mempolicy, &policy, NULL, 0, adv_arena_data(arena), MPOL_F_ADDR));
+    CHECK(policy == MPOL_PREFERRED);
+    adv_destroy_arena(arena);
+}
+
+static void write_one_byte(struct side from, struct side to, uint8_t value) {
+    from.memory[0] = value;
+    post_request(from, aimed(ADV_OP_WRITE, to, 0), 0, 1);
+    next_success(from.cq, ADV_OP_WRITE, ADV_COMPLETION_WRITE);
+    CHECK(to.memory[0] == value);
+}
+
+static void a_child_leaves_its_parent_working_and_opens_its_own_devices(struct side a, struct side b) {
+    pid_t child = fork();
+    if (child == 0) {
+        close_side(a), close_side(b);
+        a = open_side(NULL, NULL), b = open_side(NULL, NULL);
+        connect_qps(a.qp, b.qp);
+        write_one_byte(a, b, 1);
+        // What it inherited is never freed, which a leak checker would report at an ordinary exit.
+        execl("/bin/true", "true", (char *)NULL);
+        _exit(1);
+    }
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0 && b.memory[0] == 0);
+    write_one_byte(a, b, 2);
+}
+
+int main(void) {
+    int before[256], during[256], count = list("/proc/self/fd", before);
+    the_progress_thread_follows_its_options();
+    an_arena_prefers_its_node();
+    struct side a = open_side(&(adv_cq_config){.size = sizeof(adv_cq_config), .flags = ADV_CQ_EVENTS}, NULL);
+    struct side b = open_side(NULL, NULL);
+    connect_qps(a.qp, b.qp);
+    a_child_leaves_its_parent_working_and_opens_its_own_devices(a, b);
+
+    for (int signal = 1; signal < 32; signal++) {
+        struct sigaction action;
+        CHECK(sigaction(signal, NULL, &action) == 0 && (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN));
+    }
+    for (int i = list("/proc/self/fd", during); i--;) {
+        int inherited = 0;
+        for (int j = 0; j < count; j++) inherited |= before[j] == during[i];
+        CHECK(inherited || fcntl(during[i], F_GETFD) & FD_CLOEXEC);
+    }
+    close_side(a), close_side(b);
+    CHECK(list("/proc/self/fd", during) == count);
+    return 0;
+}
