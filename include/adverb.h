@@ -308,6 +308,9 @@ typedef struct adv_cq adv_cq;
 // An open RDMA device.
 typedef struct adv_device adv_device;
 
+// The devices that this host had when the list was made.
+typedef struct adv_device_list adv_device_list;
+
 // Takes connection requests for one port.
 typedef struct adv_listener adv_listener;
 
@@ -326,7 +329,7 @@ typedef struct adv_srq adv_srq;
 // A global identifier. On RoCEv2 it is an IP address, with IPv4 mapped into IPv6.
 typedef uint8_t adv_gid[16];
 
-// What a device is and what it can do. Its strings last until adv_close_device().
+// What a device is and what it can do. Its strings last as long as the handle that it came from.
 typedef struct adv_device_info {
     // Set it to sizeof(adv_device_info) before the call.
     uint32_t size;
@@ -377,6 +380,22 @@ typedef struct adv_event {
     // The `context` that the queue concerned was created with, or 0.
     uint64_t context;
 } adv_event;
+
+// One of the addresses that a device can send from.
+typedef struct adv_gid_info {
+    // Set it to sizeof(adv_gid_info) before the call.
+    uint32_t size;
+    // Its place in the port's table: what the option gid_index= of a verbs device takes.
+    uint32_t gid_index;
+    // Its network interface, or "". It lasts as long as the list.
+    const char *interface;
+    // The address.
+    adv_gid gid;
+    // One of ADV_LINK_.
+    uint32_t link_layer;
+    // Zero.
+    uint32_t reserved;
+} adv_gid_info;
 
 // One piece of a scatter/gather list. It has the layout of `struct ibv_sge`.
 typedef struct adv_sge {
@@ -703,6 +722,24 @@ int adv_create_pd(const struct adv_device *device, struct adv_pd **out);
 
 // Gives up the handle. What was created in the domain goes on working.
 void adv_destroy_pd(struct adv_pd *pd);
+
+// Lists the devices of every kind, usable or not: hardware first, then udp and xdp for each interface, then shm.
+int adv_list_devices(struct adv_device_list **out);
+
+// Frees the list and its strings.
+void adv_destroy_device_list(struct adv_device_list *list);
+
+// The number of devices in the list.
+size_t adv_device_list_length(const struct adv_device_list *list);
+
+// Fills `info`, whose `size` must be set, with what opening its `name` would give. Past the end it is -ENOENT.
+int adv_query_listed_device(const struct adv_device_list *list, size_t index, struct adv_device_info *info);
+
+// Why a device cannot be used, with the command that cures it, or "" if it can. NULL past the end.
+const char *adv_listed_device_obstacle(const struct adv_device_list *list, size_t index);
+
+// Fills `info`, whose `size` must be set, with a device's address number `entry`. Past the last it is -ENOENT.
+int adv_query_listed_gid(const struct adv_device_list *list, size_t index, size_t entry, struct adv_gid_info *info);
 
 // Maps `size` zeroed bytes, aligned to 2 MiB, on hugetlb pages, else transparent hugepages, else plain ones. They
 // come from `numa_node` while it has any, or with ADV_ANY_NODE from wherever they are first touched.

@@ -29,7 +29,7 @@
 //!
 //! | to | start at |
 //! |---|---|
-//! | open a device | [`Device`] |
+//! | find and open a device | [`list_devices`], [`Device`] |
 //! | register memory | [`Buffer`], [`ProtectionDomain::register`], [`Region`] |
 //! | connect by swapping endpoints | [`QueuePair::endpoint`], [`QueuePair::connect`] |
 //! | connect by IP address and port | [`Device::listen`], [`QueuePair::connect_to`] |

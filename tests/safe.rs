@@ -81,7 +81,8 @@ fn each_request_does_what_it_says() {
     let (bytes, there) = (pattern(9000), Remote::from_bytes(&b.region.remote().to_bytes()));
     a.region.write(0, &bytes);
     let scattered = [b.region.piece(100..9000), b.region.piece(..100)];
-    let receives = [Receive::new(&scattered), Receive::new(b.region.piece(9000..9003)), Receive::new(Pieces::NONE)];
+    let receives =
+        [Receive::new(&scattered), Receive::new(b.region.piece(9000..9003)), Receive::new(Pieces::NONE)];
     b.qp.post_recv(&receives).unwrap();
     let word = there.offset(10_000 + b.region.as_ptr().align_offset(8) as u64);
     let fetched = 10_000 + a.region.as_ptr().align_offset(8);
@@ -118,7 +119,9 @@ fn a_datagram_needs_a_destination_in_its_own_domain_and_can_land_in_a_shared_que
     let [own, foreign] = [&a.pd, &b.pd].map(|pd| pd.create_address_handle(&peer).unwrap());
 
     let hello = Request::send(Source::inline(b"hello"));
-    for (wrong, words) in [(hello, "needs a destination"), (hello.to(&foreign, peer.qpn, peer.qkey), "another")] {
+    for (wrong, words) in
+        [(hello, "needs a destination"), (hello.to(&foreign, peer.qpn, peer.qkey), "another")]
+    {
         assert!(a.qp.post_send(&[wrong]).unwrap_err().error.message().contains(words));
     }
     a.qp.post_send(&[hello.to(&own, peer.qpn, peer.qkey)]).unwrap();
@@ -190,7 +193,8 @@ fn a_write_is_whole_once_its_last_byte_has_come() {
             for round in 1..=ROUNDS {
                 b.region.wait_for_byte(LENGTH - 1, round, PATIENCE).unwrap();
                 assert!(b.region.to_vec(..LENGTH).iter().all(|&byte| byte == round));
-                b.qp.post_send(&[Request::write(Source::inline(&[round]), at_a.offset(LENGTH as u64))]).unwrap();
+                b.qp.post_send(&[Request::write(Source::inline(&[round]), at_a.offset(LENGTH as u64))])
+                    .unwrap();
             }
         });
         for round in 1..=ROUNDS {
@@ -217,7 +221,9 @@ fn threads_post_sends_and_receives_while_others_poll() {
     thread::scope(|threads| {
         threads.spawn(|| {
             for id in 0..MESSAGES {
-                until_there_is_room(|| sends.post_send(&[Request::send(Source::inline(&id.to_le_bytes())).id(id)]));
+                until_there_is_room(|| {
+                    sends.post_send(&[Request::send(Source::inline(&id.to_le_bytes())).id(id)])
+                });
             }
         });
         threads.spawn(|| {
@@ -229,7 +235,10 @@ fn threads_post_sends_and_receives_while_others_poll() {
             threads.spawn(|| (0..MESSAGES).for_each(|id| assert_eq!(success(cq).id, id)));
         }
     });
-    assert_eq!(inbox.to_vec(..8 * MESSAGES as usize), Vec::from_iter((0..MESSAGES).flat_map(u64::to_le_bytes)));
+    assert_eq!(
+        inbox.to_vec(..8 * MESSAGES as usize),
+        Vec::from_iter((0..MESSAGES).flat_map(u64::to_le_bytes))
+    );
 }
 
 #[test]
@@ -240,7 +249,8 @@ fn nothing_is_allocated_from_post_to_completion() {
     for _ in 0..100 {
         b.qp.post_recv(&[Receive::new(&b.region)]).unwrap();
         let (piece, there) = (a.region.piece(..5000), b.region.remote());
-        let requests = [Request::write(piece, there), Request::send(piece), Request::read(piece, there).signaled()];
+        let requests =
+            [Request::write(piece, there), Request::send(piece), Request::read(piece, there).signaled()];
         a.qp.post_send(&requests).unwrap();
         a.qp.post_send(&[Request::send(Source::inline(&[0; 1000]))]).unwrap_err();
         let (mut completed, mut done, started) = (0, [Completion::default()], std::time::Instant::now());

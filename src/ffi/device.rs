@@ -8,20 +8,18 @@ use super::call::{c_string, guard, guard_int};
 use super::growable::{self, growable};
 use super::pointers::{create, destroy, required, text};
 use crate::raw;
-use crate::types::{Event, Gid};
+use crate::types::{DeviceInfo, Event, Gid};
 
 /// An open RDMA device.
 pub struct adv_device {
     pub(super) raw: raw::Device,
-    name: CString,
-    description: CString,
-    interface: CString,
+    strings: InfoStrings,
 }
 
 /// A protection domain: a set of regions, and the queue pairs that may reach them.
 pub struct adv_pd(pub(super) raw::ProtectionDomain);
 
-/// What a device is and what it can do. Its strings last until adv_close_device().
+/// What a device is and what it can do. Its strings last as long as the handle that it came from.
 #[repr(C)]
 pub struct adv_device_info {
     /// Set it to sizeof(adv_device_info) before the call.
@@ -65,6 +63,46 @@ pub struct adv_device_info {
 }
 growable!(adv_device_info, max_read_depth);
 
+/// What an [`adv_device_info`] points to.
+pub(super) struct InfoStrings {
+    name: CString,
+    description: CString,
+    interface: CString,
+}
+
+impl InfoStrings {
+    pub(super) fn new(facts: &DeviceInfo) -> Self {
+        let [name, description, interface] =
+            [&facts.name, &facts.description, &facts.interface].map(|text| c_string(text));
+        Self { name, description, interface }
+    }
+
+    pub(super) fn with(&self, facts: &DeviceInfo) -> adv_device_info {
+        let limits = &facts.limits;
+        adv_device_info {
+            size: 0,
+            kind: facts.kind as u32,
+            link_layer: facts.link_layer as u32,
+            capabilities: facts.capabilities.bits(),
+            name: self.name.as_ptr(),
+            description: self.description.as_ptr(),
+            interface: self.interface.as_ptr(),
+            gid: facts.gid,
+            udp_port: facts.udp_port,
+            lid: facts.lid,
+            mtu: facts.mtu,
+            max_message: limits.max_message,
+            max_qps: limits.max_qps,
+            max_queue_depth: limits.max_queue_depth,
+            max_cq_depth: limits.max_cq_depth,
+            max_sges: limits.max_sges,
+            max_inline: limits.max_inline,
+            max_regions: limits.max_regions,
+            max_read_depth: limits.max_read_depth,
+        }
+    }
+}
+
 /// Opens "udp:IP", "udp:IFNAME", "udp:SUBNET", "xdp:IFNAME", "shm:NAME", "verbs:DEVICE" or "auto", with options as
 /// ",key=value". A name that is NULL, empty or only options extends the variable ADVERB_DEVICE, or else "auto".
 #[unsafe(no_mangle)]
@@ -75,10 +113,7 @@ pub unsafe extern "C" fn adv_open_device(
     create(out, || {
         // SAFETY: the caller passes a C string or NULL.
         let raw = raw::Device::open(unsafe { text(name, "name") }?.unwrap_or_default())?;
-        let info = raw.info();
-        let [name, description, interface] =
-            [&info.name, &info.description, &info.interface].map(|text| c_string(text));
-        Ok(adv_device { raw, name, description, interface })
+        Ok(adv_device { strings: InfoStrings::new(raw.info()), raw })
     })
 }
 
@@ -94,31 +129,8 @@ pub unsafe extern "C" fn adv_close_device(device: *mut adv_device) {
 pub unsafe extern "C" fn adv_query_device(device: Option<&adv_device>, info: *mut adv_device_info) -> c_int {
     guard(|| {
         let device = required(device, "device")?;
-        let facts = device.raw.info();
-        let limits = &facts.limits;
-        let value = adv_device_info {
-            size: 0,
-            kind: facts.kind as u32,
-            link_layer: facts.link_layer as u32,
-            capabilities: facts.capabilities.bits(),
-            name: device.name.as_ptr(),
-            description: device.description.as_ptr(),
-            interface: device.interface.as_ptr(),
-            gid: facts.gid,
-            udp_port: facts.udp_port,
-            lid: facts.lid,
-            mtu: facts.mtu,
-            max_message: limits.max_message,
-            max_qps: limits.max_qps,
-            max_queue_depth: limits.max_queue_depth,
-            max_cq_depth: limits.max_cq_depth,
-            max_sges: limits.max_sges,
-            max_inline: limits.max_inline,
-            max_regions: limits.max_regions,
-            max_read_depth: limits.max_read_depth,
-        };
         // SAFETY: the caller's struct has the size that it states.
-        unsafe { growable::write(info, "info", value) }
+        unsafe { growable::write(info, "info", device.strings.with(device.raw.info())) }
     })
 }
 

@@ -19,6 +19,8 @@ mod library;
 
 mod device;
 
+mod listing;
+
 mod memory;
 
 mod completion_queue;

@@ -4,7 +4,6 @@ use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 use std::net::IpAddr;
 use std::ptr;
-use std::sync::Arc;
 
 use super::call::{guard, guard_or};
 use super::completion_queue::adv_cq;
@@ -21,7 +20,7 @@ use crate::types::{Access, Endpoint, QpConfig, QpType};
 pub const ADV_QP_SIGNAL_ALL: u32 = 1;
 
 /// A queue pair: a send queue and a receive queue.
-pub struct adv_qp(pub(super) Arc<raw::QueuePair>);
+pub struct adv_qp(pub(super) raw::QueuePair);
 
 /// What a queue pair is created with. Where 0 is a real value too, write ADV_ZERO for it.
 #[repr(C)]
@@ -144,7 +143,7 @@ pub unsafe extern "C" fn adv_create_qp(
             // SAFETY: it is NULL or a live handle.
             srq: unsafe { given.srq.as_ref() }.map(|srq| &srq.0),
         };
-        required(pd, "pd")?.0.create_qp(&given.with_defaults()?, queues).map(|qp| adv_qp(Arc::new(qp)))
+        required(pd, "pd")?.0.create_qp(&given.with_defaults()?, queues).map(adv_qp)
     })
 }
 
@@ -204,6 +203,7 @@ pub(super) unsafe fn ip_address(start: *const c_char, name: &str) -> Result<IpAd
     let ip = required(unsafe { text(start, name) }?, name)?;
     ip.trim()
         .parse()
+        .map(|ip: IpAddr| ip.to_canonical())
         .map_err(|_| Error::invalid(format!("`{name}` is {ip:?}, which is not a numeric IP address")))
 }
 

@@ -40,7 +40,7 @@ impl<'a> From<&'a CompletionQueue> for QpQueues<'a> {
 
 /// What the two halves share. The fields drop in this order, so the gates outlive the queue pair.
 struct Shared {
-    raw: Arc<raw::QueuePair>,
+    raw: raw::QueuePair,
     gate: Gate,
     datagrams: bool,
     _srq: Option<SrqHandle>,
@@ -76,7 +76,7 @@ impl QueuePair {
         let QpQueues { send_cq, recv_cq, srq } = queues;
         let queues = raw::QpQueues { send_cq: &send_cq.0, recv_cq: &recv_cq.0, srq: srq.map(|srq| &srq.raw) };
         let shared = Arc::new(Shared {
-            raw: Arc::new(domain.raw.create_qp(config, queues)?),
+            raw: domain.raw.create_qp(config, queues)?,
             gate: Gate::new(domain),
             datagrams: config.qp_type == QpType::Ud,
             _srq: srq.cloned(),
@@ -155,12 +155,6 @@ impl QueuePair {
     /// The raw queue pair.
     #[inline]
     pub fn as_raw(&self) -> &raw::QueuePair {
-        self.shared_raw()
-    }
-
-    /// For a connection, which holds it weakly.
-    #[inline]
-    pub(super) fn shared_raw(&self) -> &Arc<raw::QueuePair> {
         &self.send.0.raw
     }
 }

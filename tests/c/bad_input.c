@@ -61,7 +61,7 @@ static void wrong_values_are_named(struct side s) {
     adv_cq *cq;
     adv_arena *arena;
     adv_region *region;
-    REFUSED(adv_open_device("tcp:127.0.0.1", &device), EINVAL, "udp");
+    REFUSED(adv_open_device("tcp:127.0.0.1", &device), ENODEV, "udp");
     REFUSED(adv_open_device("udp:127.0.0.1,takeover_us=0", &device), EINVAL, "takeover_us");
     REFUSED(adv_open_device("udp:127.0.0.1,progress_cpu=1023", &device), EINVAL, "progress_cpu");
     REFUSED(adv_open_device("udp:\xff", &device), EINVAL, "UTF-8");

@@ -182,7 +182,28 @@ static void zero_is_the_default_and_adv_zero_is_zero(void) {
     close_side(side);
 }
 
+static void a_listed_device_opens_as_described(void) {
+    adv_device_list *list;
+    adv_device_info listed = {.size = sizeof listed}, opened = listed;
+    adv_gid_info address = {.size = sizeof address};
+    size_t index = 0;
+    OK(adv_list_devices(&list));
+    do OK(adv_query_listed_device(list, index, &listed));
+    while (strcmp(listed.interface, "lo") && ++index);
+    OK(adv_query_listed_gid(list, index, 0, &address));
+    CHECK(!*adv_listed_device_obstacle(list, index) && !strcmp(address.interface, "lo"));
+    adv_device *device;
+    OK(adv_open_device(listed.name, &device));
+    OK(adv_query_device(device, &opened));
+    CHECK(!memcmp(opened.gid, address.gid, sizeof(adv_gid)) && opened.mtu == listed.mtu && opened.max_qps == listed.max_qps);
+    REFUSED(adv_query_listed_gid(list, index, 1000, &address), ENOENT, "`entry`");
+    REFUSED(adv_query_listed_device(list, adv_device_list_length(list), &listed), ENOENT, "`index`");
+    adv_close_device(device);
+    adv_destroy_device_list(list);
+}
+
 int main(void) {
+    a_listed_device_opens_as_described();
     reliable_operations_move_the_right_bytes();
     datagrams_carry_their_header_and_sender();
     a_shared_receive_queue_serves_uc_and_warns_when_low();
