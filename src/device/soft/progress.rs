@@ -6,7 +6,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -61,9 +61,11 @@ impl ProgressThread {
         let orders = Arc::new(Orders::default());
         let stand_in =
             StandIn { tick: settings.tick, driver: driver.clone(), control, orders: orders.clone() };
-        let (report, pinned) = mpsc::sync_channel(1);
+        // Waiting on a channel would leave an allocation in the caller's thread, which valgrind reports as a leak.
+        let pinned = Arc::new(OnceLock::new());
+        let report = pinned.clone();
         let thread = crate::threads::spawn("adverb-progress", move || {
-            let _ = report.send(
+            let _ = report.set(
                 settings.cpu.is_none_or(|id| core_affinity::set_for_current(core_affinity::CoreId { id })),
             );
             // The default slack of 50 µs would blur pacing.
@@ -71,8 +73,8 @@ impl ProgressThread {
             stand_in.run();
         })?;
         let started = Self { driver, orders, thread: Some(thread), process: std::process::id() };
-        match (pinned.recv(), settings.cpu) {
-            (Ok(false), Some(cpu)) => {
+        match (pinned.wait(), settings.cpu) {
+            (false, Some(cpu)) => {
                 Err(Error::invalid(format!("progress_cpu={cpu} is no CPU that this process may use")))
             }
             _ => Ok(started),
