@@ -59,9 +59,11 @@ impl Retry {
         self.timed = None;
     }
 
-    /// The peer has reported a gap, so silence was no sign of a slow path.
+    /// The peer has reported a gap, so silence was no sign that the path has become slower than it was.
     pub fn on_proof_of_loss(&mut self) {
-        self.backoff = 0;
+        if self.smoothed_rtt != 0 {
+            self.backoff = 0;
+        }
     }
 
     /// Everything before `oldest` has been acknowledged, and some of it just now.
