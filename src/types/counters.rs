@@ -69,7 +69,7 @@ counters! {
     dropped_wrong_key,
     /// Packets refused for a wrong remote key, bounds or rights.
     dropped_access,
-    /// UC and UD messages dropped for want of a receive.
+    /// UC and UD messages dropped for want of a receive, or on UD of one that is long enough.
     dropped_no_receive,
     /// Packets or batches that the kernel dropped because the link's receive buffer was full.
     dropped_overflow,

@@ -166,10 +166,13 @@ fn a_receive_that_is_too_short(hosts: &Hosts<'_>) {
         b.expect(1, to.sge(0, size - 1));
         b.expect(2, to.whole());
         a.post(Work::send(from.whole()));
-        b.receive_ends(1, Status::LOCAL_LENGTH);
+        // NICs give the first of each pair, and Soft-RoCE and the software devices the second.
+        let status = hosts.b.next(&b.recv_cq).status;
+        assert!([Status::LOCAL_LENGTH, Status::LOCAL_OPERATION].contains(&status), "{status:?}");
         b.receive_ends(2, Status::FLUSHED);
         if hosts.have(Needs::NAKS) {
-            a.send_ends(0, Status::REMOTE_INVALID_REQUEST);
+            let by_length = status == Status::LOCAL_LENGTH;
+            a.send_ends(0, if by_length { Status::REMOTE_INVALID_REQUEST } else { Status::REMOTE_OPERATION });
         }
         assert_eq!(to.read(size - 1, 1), [0]);
     }

@@ -19,7 +19,7 @@ cases! {
     a_wrong_qkey_is_dropped [UD],
     a_datagram_that_finds_no_receive_is_dropped [UD],
     a_datagram_over_the_mtu_is_not_delivered [UD],
-    a_datagram_too_long_for_its_receive_fails_it [UD],
+    a_datagram_too_long_for_its_receive_is_not_delivered [UD],
 }
 
 /// The room for the network header at the start of a UD receive.
@@ -171,13 +171,17 @@ fn a_datagram_over_the_mtu_is_not_delivered(hosts: &Hosts<'_>) {
     to.assert_untouched();
 }
 
-fn a_datagram_too_long_for_its_receive_fails_it(hosts: &Hosts<'_>) {
+fn a_datagram_too_long_for_its_receive_is_not_delivered(hosts: &Hosts<'_>) {
     let [a, b] = datagram_sides(hosts);
     let peer = b.endpoint();
     let way = hosts.a.way_to(&peer);
     let (from, to) = (hosts.a.buffer(100).filled(1), hosts.b.buffer(200));
     b.expect(1, to.sge(0, GRH + 99));
     a.run(Work::send(from.whole()).to(&way, &peer));
-    b.receive_ends(1, Status::LOCAL_LENGTH);
+    a.run(Work::send(from.sge(0, 1)).to(&way, &peer));
+    // NICs fail the receive. Soft-RoCE and the software devices keep it for the next datagram.
+    let done = hosts.b.next(&b.recv_cq);
+    let kept = (done.status, done.length as usize) == (Status::SUCCESS, GRH + 1);
+    assert!(kept || done.status == Status::LOCAL_LENGTH, "{done:?}");
     assert_eq!(to.read(GRH + 99, 61), [0; 61]);
 }

@@ -1,7 +1,10 @@
 //! Exactly-once, in-order delivery of the right bytes, whatever the network does.
 
+use std::collections::HashSet;
+
 use adverb::transport::Load;
 use adverb::transport::host::{Receive, Work};
+use adverb::wire::{Headers, Opcode, Syndrome};
 use adverb::{Completion, CompletionKind, Counters, Op, SendFlags, Status};
 use fastrand::Rng;
 
@@ -24,16 +27,37 @@ struct Faults {
     corruption: f64,
     /// Nothing gets through from then on.
     cut_at: u64,
+    /// The sender and PSN of each SEND or WRITE packet.
+    delivered: HashSet<(usize, u32)>,
 }
 
 impl Faults {
     fn new(seed: u64, [loss, duplication, reordering, corruption]: [f64; 4]) -> Self {
-        Self { random: Rng::with_seed(seed), loss, duplication, reordering, corruption, cut_at: u64::MAX }
+        Self {
+            random: Rng::with_seed(seed),
+            loss,
+            duplication,
+            reordering,
+            corruption,
+            cut_at: u64::MAX,
+            delivered: HashSet::new(),
+        }
+    }
+
+    /// Soft-RoCE would complete a READ or an atomic with no data at an ACK that names it.
+    fn check_that_acks_name_sends_and_writes(&mut self, from: usize, bytes: &[u8]) {
+        let (Headers { bth, aeth, .. }, _) = Headers::parse(bytes, bytes.len()).unwrap();
+        if bth.opcode == Opcode::ACKNOWLEDGE && matches!(aeth.syndrome, Syndrome::Ack(_)) {
+            assert!(self.delivered.contains(&(from ^ 1, bth.psn.get())), "an ACK names a READ or an atomic");
+        } else if bth.opcode.has_payload() && !bth.opcode.is_response() {
+            self.delivered.insert((from, bth.psn.get()));
+        }
     }
 }
 
 impl Medium for Faults {
-    fn carry(&mut self, _: usize, packet: Packet, now: u64) -> Vec<(u64, Packet)> {
+    fn carry(&mut self, from: usize, packet: Packet, now: u64) -> Vec<(u64, Packet)> {
+        self.check_that_acks_name_sends_and_writes(from, &packet.bytes);
         let random = &mut self.random;
         let lost = random.f64() < self.loss || now >= self.cut_at;
         let copies = usize::from(!lost) + usize::from(!lost && random.f64() < self.duplication);

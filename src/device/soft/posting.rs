@@ -262,7 +262,7 @@ impl RecvQueue {
                 true => Ok(()),
                 false => Err(Error::new(
                     libc::ENOMEM,
-                    "the receive queue is full; post no more than its depth, or raise that",
+                    "the receive queue is full; post fewer, or raise recv_depth (or a shared queue's depth)",
                 )),
             }
         };

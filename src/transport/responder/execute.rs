@@ -9,15 +9,13 @@ use crate::wire::{GRH_LEN, Headers, Operation, Reth};
 /// Why a request was not carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    /// There is no receive, or no room to complete one.
+    /// There is no receive, no room to complete one, or for a datagram none that is long enough.
     NotReady,
     /// Its opcode, length or alignment makes no sense here.
     Invalid,
     /// Its key, bounds or rights are wrong.
     Access,
-    /// It does not fit the receive, which has completed with an error.
-    TooLong,
-    /// The receive's own buffers are wrong, and it has completed with an error.
+    /// The receive is too short or its own buffers are wrong, and it has completed with an error.
     BadReceive,
 }
 
@@ -115,8 +113,12 @@ impl Executor {
         let offset = if is_datagram { GRH_LEN as u32 } else { received };
         let received = offset + arrival.payload_len;
         if received > receive.capacity.min(MAX_MESSAGE) {
-            self.end_receive(host, failed(parameters, receive, Status::LOCAL_LENGTH), true);
-            return Err(Refusal::TooLong);
+            // As on Soft-RoCE, a datagram leaves the receive for the next, and the status is not LOCAL_LENGTH.
+            if is_datagram {
+                return Err(Refusal::NotReady);
+            }
+            self.end_receive(host, failed(parameters, receive, Status::LOCAL_OPERATION), true);
+            return Err(Refusal::BadReceive);
         }
         if is_datagram && host.store_grh().is_err() || host.store_payload(Sink::Receive { offset }).is_err() {
             self.end_receive(host, failed(parameters, receive, Status::LOCAL_PROTECTION), true);
@@ -186,6 +188,14 @@ impl Executor {
         };
         // With the access allowed, only a misaligned word is left to go wrong.
         host.update_word(range, update).map(Content::Atomic).map_err(|_| Refusal::Invalid)
+    }
+
+    /// Tells the receive that a refused WRITE with immediate data was meant for.
+    #[cold]
+    pub fn fail_receive(&mut self, parameters: &Parameters, host: &mut impl Queues) {
+        if let Ok(receive) = self.hold_receive(host) {
+            self.end_receive(host, failed(parameters, receive, Status::REMOTE_ACCESS), true);
+        }
     }
 
     #[inline]

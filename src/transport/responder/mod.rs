@@ -28,6 +28,9 @@ enum Owed {
 #[derive(Debug)]
 pub struct Responder {
     expected: Psn,
+    /// The latest packet of a SEND or WRITE, which is what an ACK names. Soft-RoCE takes an ACK that names a READ or
+    /// an atomic for its answer, and completes it with no data.
+    delivered: Psn,
     /// Messages completed.
     msn: u32,
     owed: Owed,
@@ -43,6 +46,7 @@ impl Responder {
     pub fn new(parameters: &Parameters) -> Self {
         Self {
             expected: Psn::new(0),
+            delivered: Psn::new(0),
             msn: 0,
             owed: Owed::Nothing,
             skipped: None,
@@ -53,7 +57,7 @@ impl Responder {
     }
 
     pub fn start(&mut self, first: Psn) {
-        self.expected = first;
+        (self.expected, self.delivered) = (first, first - 1);
     }
 
     #[inline]
@@ -73,7 +77,7 @@ impl Responder {
         }
         let outcome = if bth.opcode.has_payload() {
             self.executor.deliver(&common.parameters, host, arrival).map(|()| {
-                self.expected += 1;
+                (self.expected, self.delivered) = (bth.psn + 1, bth.psn);
                 let asked = bth.ack_request || self.owed == Owed::Ack;
                 self.owed = if asked { Owed::Ack } else { Owed::AckAt(now + LAZY_ACK_DELAY) };
             })
@@ -84,7 +88,12 @@ impl Responder {
             Ok(()) => {
                 (self.skipped, self.msn) = (None, self.msn.wrapping_add(bth.opcode.position().ends().into()))
             }
-            Err(refusal) => self.refuse(common, host, refusal),
+            Err(refusal) => {
+                if refusal == Refusal::Access && bth.opcode.has_immediate() {
+                    self.executor.fail_receive(&common.parameters, host);
+                }
+                self.refuse(common, host, refusal);
+            }
         }
     }
 
@@ -115,8 +124,7 @@ impl Responder {
             }
             Refusal::Invalid => (Nak::InvalidRequest, Some(EventKind::QP_INVALID_REQUEST)),
             Refusal::Access => (Nak::RemoteAccess, Some(EventKind::QP_ACCESS)),
-            // The receive's completion tells the program of these two.
-            Refusal::TooLong => (Nak::InvalidRequest, None),
+            // The receive's completion tells the program.
             Refusal::BadReceive => (Nak::RemoteOperation, None),
         };
         common.counters.dropped_access += u64::from(refusal == Refusal::Access);
@@ -194,7 +202,7 @@ impl Responder {
         self.executor.abandon();
         match refusal {
             Refusal::NotReady => counters.dropped_no_receive += 1,
-            Refusal::Invalid | Refusal::TooLong => counters.dropped_malformed += 1,
+            Refusal::Invalid => counters.dropped_malformed += 1,
             Refusal::Access => counters.dropped_access += 1,
             Refusal::BadReceive => common.state = QpState::Error,
         }
@@ -233,7 +241,7 @@ impl Responder {
             Owed::Nothing | Owed::AckAt(_) => return Blocked::Idle,
             // Ahead of the answers, it would tell the requester that they were lost.
             _ if !self.answers.is_empty() => return Blocked::Idle,
-            Owed::Ack => (Syndrome::ACK, self.expected - 1),
+            Owed::Ack => (Syndrome::ACK, self.delivered),
             Owed::Nak(syndrome) => (syndrome, self.expected),
         };
         let mut headers = Headers::new(Opcode::ACKNOWLEDGE, common.parameters.remote_qpn, psn);
