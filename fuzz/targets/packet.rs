@@ -1,0 +1,7 @@
+//! The packet parser and the ICRC.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    adverb_fuzz::checks::parsers::packet(bytes);
+});

@@ -1,0 +1,31 @@
+//! Reads any bytes as a series of decisions.
+
+/// Past the end it gives zeros.
+pub struct Choices<'a>(pub &'a [u8]);
+
+impl Choices<'_> {
+    pub fn remain(&self) -> bool {
+        !self.0.is_empty()
+    }
+
+    pub fn byte(&mut self) -> u8 {
+        self.0.split_off_first().copied().unwrap_or(0)
+    }
+
+    pub fn word(&mut self) -> u32 {
+        u32::from_le_bytes([0; 4].map(|_| self.byte()))
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        usize::from(self.byte()) % limit
+    }
+
+    pub fn pick<T: Copy>(&mut self, options: &[T]) -> T {
+        options[self.below(options.len())]
+    }
+
+    /// True once in `times`.
+    pub fn rarely(&mut self, times: usize) -> bool {
+        self.below(times) == times - 1
+    }
+}

@@ -1,0 +1,7 @@
+//! What must hold for any bytes. The tests beside this folder feed it seeded ones, and `fuzz/` those of libFuzzer.
+
+mod choices;
+pub mod handshakes;
+pub mod parsers;
+pub mod receiving;
+pub mod rig;

@@ -1,0 +1,30 @@
+//! The parsers take any bytes, and what they accept survives being written and read again.
+
+use adverb::wire::Headers;
+use adverb::wire::cm::{IpHeader, MAD_LEN, Mad};
+use adverb::wire::icrc::{self, Seed};
+
+/// Returns whether it is a packet.
+pub fn packet(bytes: &[u8]) -> bool {
+    let seed = Seed::of_headers(bytes);
+    seed.and_then(|seed| icrc::mismatch(seed, bytes)).map(|mismatch| icrc::solve_id(mismatch, bytes.len()));
+    let Ok((headers, payload_len)) = Headers::parse(bytes, bytes.len()) else { return false };
+    assert_eq!(headers.packet_len(payload_len), bytes.len());
+    let mut again = vec![0; bytes.len()];
+    assert_eq!(headers.write(&mut again, payload_len).len(), payload_len);
+    assert_eq!(Headers::parse(&again, again.len()), Ok((headers, payload_len)));
+    true
+}
+
+/// Returns whether it is a message once it has the right length, class and method.
+pub fn management_datagram(bytes: &[u8]) -> bool {
+    assert!(Mad::parse(bytes).is_err() || bytes.len() == MAD_LEN);
+    if let Some((header, _)) = IpHeader::parse(bytes) {
+        assert_eq!(IpHeader::parse(&header.to_bytes()), Some((header, &[][..])));
+    }
+    let mut whole = bytes.to_vec();
+    whole.resize(MAD_LEN, 0);
+    whole[..4].copy_from_slice(&[1, 7, 2, 3]);
+    (whole[16], whole[17]) = (0, whole[17] % 32);
+    Mad::parse(&whole).inspect(|mad| assert_eq!(Mad::parse(&mad.to_bytes()), Ok(*mad))).is_ok()
+}

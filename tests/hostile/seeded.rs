@@ -1,0 +1,60 @@
+//! The checks of `fuzz/`, on seeded bytes and on each input that fuzzing has found a fault with.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::checks::receiving::{self, Reached};
+use crate::checks::rig::Rig;
+use crate::checks::{handshakes, parsers};
+
+/// Calls `check` with `count` inputs of up to `most` bytes, and sums what it returns.
+fn for_seeds(count: u64, most: usize, mut check: impl FnMut(&[u8]) -> usize) -> usize {
+    let with_seed = |seed: u64| {
+        let mut state = seed;
+        let mut next = || {
+            state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(0x1405_7b7e_f767_814f);
+            (state >> 40) as usize
+        };
+        let bytes: Vec<u8> = (0..next() % (most + 1)).map(|_| next() as u8).collect();
+        catch_unwind(AssertUnwindSafe(|| check(&bytes))).unwrap_or_else(|_| panic!("seed {seed} fails"))
+    };
+    (0..count).map(with_seed).sum()
+}
+
+#[test]
+fn any_bytes_parse_as_a_packet_or_are_refused() {
+    let packets = for_seeds(200_000, 80, |bytes| parsers::packet(bytes).into());
+    assert!(packets > 50, "only {packets} were packets");
+}
+
+#[test]
+fn any_bytes_parse_as_a_management_datagram_or_are_refused() {
+    let messages = for_seeds(10_000, 300, |bytes| parsers::management_datagram(bytes).into());
+    assert!(messages > 1000, "only {messages} were messages");
+}
+
+#[test]
+fn handshakes_end_cleanly_whatever_arrives() {
+    let established = for_seeds(2000, 1000, handshakes::run);
+    assert!(established > 100, "only {established} were established");
+}
+
+fn receive(count: u64, from_stranger: bool) -> Reached {
+    let (mut rig, mut reached) = (Rig::new(), Reached::default());
+    for_seeds(count, 1000, |bytes| {
+        receiving::run(&mut rig, bytes, from_stranger, &mut reached);
+        0
+    });
+    reached
+}
+
+#[test]
+fn a_peer_reaches_only_the_memory_that_it_was_offered() {
+    let reached @ Reached { writes, reads, refusals, successes } = receive(400, false);
+    assert!([writes, reads, refusals, successes].iter().all(|&count| count >= 10), "{reached:?}");
+}
+
+#[test]
+fn packets_from_another_address_than_the_peers_change_nothing() {
+    let Reached { writes, reads, refusals, .. } = receive(100, true);
+    assert_eq!([writes, reads, refusals], [0; 3]);
+}
