@@ -48,16 +48,21 @@ table inet impair {
 RULES
 }
 
+by_chance() {
+  (($1 == 100)) || echo "numgen random mod 100 < $1"
+}
+
 # lose ROUTER PERCENT: drops that share of UDP packets at random, in each direction.
 lose() {
-  impair "$1" "meta l4proto udp numgen random mod 100 < $2 counter name dropped drop"
+  impair "$1" "meta l4proto udp $(by_chance "$2") counter name dropped drop"
 }
 
 # mark ROUTER PERCENT: marks that share of ECN-capable data as congested, and counts the CNPs (opcode 129).
 mark() {
+  # `ip6 ecn set ce` writes a single byte, which some kernels ignore.
   impair "$1" "meta l4proto udp @th,64,8 129 counter name cnps accept" \
-    "meta l4proto udp ip ecn ect0 numgen random mod 100 < $2 counter name marked ip ecn set ce" \
-    "meta l4proto udp ip6 ecn ect0 numgen random mod 100 < $2 counter name marked ip6 ecn set ce"
+    "meta l4proto udp ip ecn ect0 $(by_chance "$2") counter name marked ip ecn set ce" \
+    "meta l4proto udp ip6 ecn ect0 $(by_chance "$2") counter name marked @nh,0,16 set @nh,0,16 | 0x30"
 }
 
 # counted ROUTER COUNTER: prints how many packets it has counted.

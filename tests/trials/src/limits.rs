@@ -2,7 +2,9 @@
 //! allocated before it is refused ends the process.
 
 use adverb::raw::ProtectionDomain;
-use adverb::{Access, CqConfig, Op, QpConfig, SendRequest, Sge, SrqConfig};
+use adverb::{
+    Access, Capabilities, ConnectConfig, CqConfig, ListenConfig, Op, QpConfig, SendRequest, Sge, SrqConfig,
+};
 use anyhow::{Result, bail, ensure};
 
 use crate::verbs::{self, Buffer, Queues};
@@ -11,7 +13,12 @@ pub fn run(device: &str) -> Result<()> {
     let pd = verbs::open(device)?;
     queue_sizes(&pd)?;
     requests(&pd)?;
-    object_counts(&pd)
+    memory(&pd)?;
+    object_counts(&pd)?;
+    if pd.device().info().capabilities.contains(Capabilities::CONNECTION_MANAGER) {
+        connections(&pd)?;
+    }
+    Ok(())
 }
 
 /// Requires an error that holds `name`.
@@ -88,6 +95,39 @@ fn requests(pd: &ProtectionDomain) -> Result<()> {
     let idle = Queues::new(pd, &small_qp())?;
     (0..granted.recv_depth).try_for_each(|_| idle.receive(0, &[sge]))?;
     refused("recv_depth", idle.receive(0, &[sge]))
+}
+
+fn connections(pd: &ProtectionDomain) -> Result<()> {
+    let listen = |backlog| {
+        let mut config = ListenConfig::default();
+        config.backlog = backlog;
+        pd.device().listen(0, &config)
+    };
+    refused("backlog", listen(4097))?;
+    refused("backlog", listen(u32::MAX))?;
+    let (listener, queues) = (listen(4096)?, Queues::new(pd, &small_qp())?);
+    let connect =
+        |data: &[u8]| queues.qp.start_connect(listener.local_addr(), data, &ConnectConfig::default());
+    refused("private data", connect(&[0; 57]))?;
+    connect(&[0; 56])?;
+    Ok(())
+}
+
+/// Queues within the limits, but more of them than the cap has room for.
+fn memory(pd: &ProtectionDomain) -> Result<()> {
+    fn exhaust<T>(create: impl Fn() -> adverb::Result<T>) -> Result<()> {
+        refused("no memory", (0..100).map(|_| create()).collect::<adverb::Result<Vec<_>>>())
+    }
+    let limits = pd.device().info().limits;
+    let cq = pd.device().create_cq(&CqConfig::default())?;
+    let (mut cq_config, mut qp_config, mut srq_config) =
+        (CqConfig::default(), small_qp(), SrqConfig::default());
+    cq_config.depth = limits.max_cq_depth;
+    (qp_config.send_depth, qp_config.max_inline) = (limits.max_queue_depth, limits.max_inline);
+    (srq_config.depth, srq_config.max_sges) = (limits.max_queue_depth, limits.max_sges);
+    exhaust(|| pd.device().create_cq(&cq_config))?;
+    exhaust(|| pd.create_qp(&qp_config, (&cq).into()))?;
+    exhaust(|| pd.create_srq(&srq_config))
 }
 
 fn object_counts(pd: &ProtectionDomain) -> Result<()> {

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use adverb::raw::ProtectionDomain;
+use adverb::raw::{ProtectionDomain, QueuePair};
 use adverb::{
     Access, Completion, CompletionFlags, CompletionKind, Endpoint, Op, QpConfig, QpState, SendFlags,
     SendRequest, Sge, Status,
@@ -180,9 +180,14 @@ impl Traffic {
         Ok(Card { endpoint, address: self.whole.address, rkey: self.rkey })
     }
 
-    pub fn connect(&mut self, peer: &Card) -> Result<()> {
+    /// Takes note of the peer's buffer, and returns the queue pair for the caller to connect.
+    pub fn meet(&mut self, peer: &Card) -> Result<&QueuePair> {
         self.remote = (peer.address, peer.rkey);
-        Ok(self.queues()?.qp.connect(&Endpoint::from_bytes(peer.endpoint[..].try_into()?))?)
+        Ok(&self.queues()?.qp)
+    }
+
+    pub fn connect(&mut self, peer: &Card) -> Result<()> {
+        Ok(self.meet(peer)?.connect(&Endpoint::from_bytes(peer.endpoint[..].try_into()?))?)
     }
 
     /// Takes the completions that are there, and replaces used receives.

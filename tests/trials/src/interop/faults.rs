@@ -81,6 +81,7 @@ impl Case {
         pair.responder.put(guarded.start, &vec![0x55; guarded.len()])?;
         if self.fault != Fault::MissingReceive {
             pair.responder.receive(0, 0..room)?;
+            pair.responder.receive(1, 0..header)?;
         }
         pair.responder.settle()?;
 
@@ -100,7 +101,7 @@ impl Case {
             Some(done) if done.status == Status::SUCCESS => {
                 format!("{} bytes", done.length as usize - header)
             }
-            Some(done) => done.status.name().to_owned(),
+            Some(done) => format!("{:?}, next {:?}", done.status, pair.responder.wait()?.status),
         };
         ensure!(
             pair.responder.get(guarded)?.iter().all(|&byte| byte == 0x55),

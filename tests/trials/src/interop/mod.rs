@@ -78,7 +78,9 @@ pub fn operations(args: &Operations) -> Result<()> {
         let mut verified = 0;
         for (qp_type, requests) in plan(pair.mtu as usize, args.largest, args.lossy) {
             let batch = Batch::new(qp_type, &requests, args.lossy && qp_type != QpType::Rc);
-            verified += batch.run(pair, &mut random).with_context(|| format!("{qp_type:?} {requests:?}"))?;
+            verified += batch
+                .run(pair, &mut random)
+                .with_context(|| format!("{qp_type:?}, in the batch that ends with {:?}", requests.last()))?;
         }
         Ok(format!("{verified} requests verified"))
     })
@@ -94,20 +96,23 @@ fn plan(mtu: usize, largest: usize, lossy: bool) -> Vec<(QpType, Vec<(Op, usize)
     let uc = [SENDS, WRITES].concat();
     let rc = [&uc[..], &[Op::READ]].concat();
     // An atomic follows each size's requests, so that they are resent together.
-    let mixed = small.iter().flat_map(|&size| [all(&rc, &[size]), all(&ATOMICS, &[8])].concat()).collect();
+    let sizes = [&[0], &small[..]].concat();
+    let mixed = sizes.iter().flat_map(|&size| [all(&rc, &[size]), all(&ATOMICS, &[8])].concat()).collect();
 
-    let mut plan = vec![
-        // Soft-RoCE cannot repeat a READ when empty and other transfers are mixed, so these go alone.
-        (QpType::Rc, all(&rc, &[0])),
-        (QpType::Rc, mixed),
-        (QpType::Rc, all(&rc, &[largest])),
-        (QpType::Uc, all(&uc, &[&[0], &small[..]].concat())),
-        (QpType::Ud, all(&SENDS, &[&[0], &one_packet[..]].concat())),
-    ];
+    let mut plan = Vec::new();
+    for requests in [mixed, all(&rc, &[largest])] {
+        // Soft-RoCE fails its queue pair if the start of a READ's response overtakes an earlier ACK.
+        let (apart, together) =
+            requests.into_iter().partition(|&(op, size)| lossy && op == Op::READ && size > mtu);
+        plan.extend([(QpType::Rc, together), (QpType::Rc, apart)]);
+    }
+    plan.push((QpType::Uc, all(&uc, &sizes)));
+    plan.push((QpType::Ud, all(&SENDS, &[&[0], &one_packet[..]].concat())));
     // So long a message never survives a lossy network without retransmission.
     if !lossy {
         plan.extend(uc.iter().map(|&op| (QpType::Uc, vec![(op, largest)])));
     }
+    plan.retain(|(_, requests)| !requests.is_empty());
     plan
 }
 

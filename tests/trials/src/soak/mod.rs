@@ -1,6 +1,7 @@
 //! Rounds of verified traffic between this process, whose device stays open throughout, and a peer process.
 
 mod line;
+mod managed;
 mod round;
 mod usage;
 
@@ -9,6 +10,7 @@ use std::io;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use adverb::Capabilities;
 use adverb::raw::ProtectionDomain;
 use anyhow::{Context, Result, ensure};
 
@@ -106,12 +108,12 @@ impl Soak<'_> {
             self.lap((*cycles as f64 * share) as u64)?;
             let usage = Usage::now()?;
             laps += 1;
-            // The first tenth is the warm-up.
-            if laps == 1 || share < 0.1 {
+            let warm_up = duration / 4;
+            if laps == 1 || started.elapsed() < warm_up {
                 baseline = baseline.max(usage);
                 continue;
             }
-            let held = usage.check_against(baseline)?;
+            let held = usage.check_against(baseline, warm_up)?;
             let finished = self.cycles >= *cycles && started.elapsed() >= duration;
             if finished || reported.elapsed() >= Duration::from_secs(60) {
                 reported = Instant::now();
@@ -142,22 +144,24 @@ impl Soak<'_> {
             let timeout = if fault.is_fatal() { 12 } else { 18 };
             let terms = Terms { seed: self.random.u64(..), largest: 1 << self.random.u32(12..=18), timeout };
             let (connections, requests) = (self.random.u64(1..=4), self.random.u64(20..400));
-            self.play(Plan { terms, connections, requests, fault, culprit })?;
+            self.play(Plan { terms, connections, requests, fault, culprit, listener: None })?;
         }
+        let can_listen = self.pd.device().info().capabilities.contains(Capabilities::CONNECTION_MANAGER);
         loop {
-            let terms = Terms { seed: self.random.u64(..), largest: 64, timeout: 18 };
-            self.play(Plan {
-                terms,
-                connections: CYCLES_AT_ONCE,
-                requests: 1,
-                fault: Fault::None,
-                culprit: 0,
-            })?;
-            self.cycles += CYCLES_AT_ONCE;
+            for listener in [None, Some(0), None, Some(1)] {
+                self.play_cycles(listener.filter(|_| can_listen))?;
+            }
             if self.cycles >= cycles {
                 return Ok(());
             }
         }
+    }
+
+    fn play_cycles(&mut self, listener: Option<u64>) -> Result<()> {
+        let terms = Terms { seed: self.random.u64(..), largest: 64, timeout: 18 };
+        let (connections, culprit) = (CYCLES_AT_ONCE, self.random.u64(..2));
+        self.cycles += connections;
+        self.play(Plan { terms, connections, requests: 1, fault: Fault::None, culprit, listener })
     }
 
     fn play(&mut self, plan: Plan) -> Result<()> {

@@ -3,11 +3,12 @@
 use std::thread;
 use std::time::Instant;
 
-use adverb::raw::ProtectionDomain;
+use adverb::raw::{Connection, ProtectionDomain};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::line::{Line, PATIENCE};
+use super::managed;
 use crate::traffic::{Terms, Totals, Traffic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -38,11 +39,14 @@ pub struct Plan {
     pub fault: Fault,
     /// The side that causes the fault.
     pub culprit: u64,
+    /// The side that listens, if they connect by address and port and not by swapping endpoints.
+    pub listener: Option<u64>,
 }
 
 pub struct Round<'a> {
     plan: Plan,
     line: &'a mut Line,
+    connections: Vec<Connection>,
     ends: Vec<Traffic>,
     /// The other side's totals, once it has drained.
     report: Option<Vec<Totals>>,
@@ -83,9 +87,16 @@ impl<'a> Round<'a> {
             .map(|index| Traffic::new(pd, terms(index), side))
             .collect::<Result<Vec<_>>>()?;
         let cards = line.swap(&ends.iter().map(Traffic::card).collect::<Result<Vec<_>>>()?)?;
-        ends.iter_mut().zip(&cards).try_for_each(|(end, card)| end.connect(card))?;
+        let connections = match plan.listener {
+            Some(listener) if listener == side => managed::accept(pd, line, &mut ends, &cards)?,
+            Some(_) => managed::connect(line, &mut ends, &cards)?,
+            None => {
+                ends.iter_mut().zip(&cards).try_for_each(|(end, card)| end.connect(card))?;
+                Vec::new()
+            }
+        };
         line.swap(&())?;
-        Ok(Self { plan, line, ends, report: None })
+        Ok(Self { plan, line, connections, ends, report: None })
     }
 
     /// Takes the region or the queue pair from under the peer's traffic, which must then change no byte.
@@ -129,7 +140,12 @@ impl<'a> Round<'a> {
             self.ends.iter().zip(&report).try_for_each(|(end, peer)| end.audit(peer))?;
         }
         if (fault, side) != (Fault::Destroy, culprit) {
-            self.ends.iter_mut().try_for_each(Traffic::flush)?;
+            if self.plan.listener.is_none() {
+                self.ends.iter_mut().try_for_each(Traffic::flush)?;
+            } else {
+                self.line.swap(&())?;
+                managed::disconnect(&self.connections, side == culprit)?;
+            }
             self.until("the flush", |round| {
                 round.ends.iter_mut().try_for_each(Traffic::collect)?;
                 Ok(round.ends.iter().all(Traffic::flushed))

@@ -1,6 +1,7 @@
 //! What this process holds.
 
 use std::fs;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -9,6 +10,9 @@ use crate::verbs;
 /// Each measure, and how far it may rise after the warm-up. Rings and tables become resident as they are first used.
 const SLACK: [(&str, u64); 4] =
     [("heap KiB", 256), ("resident KiB", 16 << 10), ("mappings", 8), ("descriptors", 0)];
+/// The connection manager remembers up to 4096 closed connections for 70 s. A shorter warm-up has not seen them all.
+const FULL_WARM_UP: Duration = Duration::from_secs(80);
+const REMEMBERED_KIB: u64 = 4096;
 
 #[derive(Clone, Copy, Default)]
 pub struct Usage([u64; SLACK.len()]);
@@ -28,10 +32,11 @@ impl Usage {
     }
 
     /// Fails if it has grown beyond `baseline`, and otherwise describes both.
-    pub fn check_against(self, baseline: Self) -> Result<String> {
+    pub fn check_against(self, baseline: Self, warm_up: Duration) -> Result<String> {
         let mut text = Vec::new();
         for (((name, slack), before), after) in SLACK.into_iter().zip(baseline.0).zip(self.0) {
-            ensure!(after <= before + slack, "a leak: {name} rose from {before} to {after}");
+            let unseen = if name.ends_with("KiB") && warm_up < FULL_WARM_UP { REMEMBERED_KIB } else { 0 };
+            ensure!(after <= before + slack + unseen, "a leak: {name} rose from {before} to {after}");
             text.push(format!("{name} {before} -> {after}"));
         }
         Ok(text.join(", "))
