@@ -1,5 +1,6 @@
 //! What stands around the charts: the machines, the settings and the tables of figures.
 
+use super::series::in_words;
 use crate::page::units::{bit_rate, count, counted, number, size, time};
 use crate::page::{Facts, Table, facts, join};
 use crate::results::{Context, Host, Measurement};
@@ -9,7 +10,9 @@ pub fn provenance(context: &Context) -> String {
     let Host { cpu, cores, kernel, .. } = &context.client;
     let cores = if *cores > 0 { counted((*cores).into(), "core") } else { String::new() };
     let day = context.started.split('T').next().unwrap_or_default();
-    join([context.label.clone(), context.path.clone(), cpu.clone(), cores, kernel.clone(), day.into()])
+    let kernel = if kernel.is_empty() { String::new() } else { format!("kernel {kernel}") };
+    let parts: [&str; 5] = [&context.label, &context.path, &join([cpu.clone(), cores]), &kernel, day];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" · ")
 }
 
 /// The run itself, and its two machines.
@@ -59,11 +62,10 @@ fn host(host: &Host) -> Facts {
 
 /// A contender with the conditions that set it apart.
 fn contender(result: &Measurement) -> String {
-    let streams = (result.streams > 1).then(|| format!("{} streams", result.streams));
     let load = result.load_gbit_per_s.map(|load| format!("under {}", bit_rate(load)));
     let lost = result.lost.filter(|&lost| lost > 0).map(|lost| format!("{} lost", count(lost)));
-    let mtu = result.mtu.map(|mtu| format!("MTU {mtu}"));
-    join([Some(result.name.clone()), mtu, streams, load, lost].map(Option::unwrap_or_default))
+    let conditions = in_words((result.streams, result.mtu));
+    join([result.name.clone(), conditions, load.unwrap_or_default(), lost.unwrap_or_default()])
 }
 
 fn cpu(result: &Measurement) -> [String; 2] {
@@ -109,7 +111,12 @@ pub fn bandwidth_table(results: &[Measurement]) -> Table {
     let rows = results.iter().filter_map(|result| {
         let rate = result.messages_per_s.map(|rate| count(rate.round() as u64)).unwrap_or_default();
         let [client, server] = cpu(result);
-        Some([contender(result), size(result.size), number(result.gbit_per_s?), rate, client, server])
+        let costs = [&result.client, &result.server]
+            .into_iter()
+            .flatten()
+            .map(|side| number(side.cpu_s_per_gigabyte));
+        let costs = costs.collect::<Vec<_>>().join(" + ");
+        Some([contender(result), size(result.size), number(result.gbit_per_s?), rate, client, server, costs])
     });
-    Table::new(["bandwidth", "size", "Gbit/s", "messages/s", "client CPU", "server CPU"], 1, rows)
+    Table::new(["bandwidth", "size", "Gbit/s", "messages/s", "client CPU", "server CPU", "CPU s/GB"], 1, rows)
 }

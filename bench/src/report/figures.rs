@@ -8,36 +8,52 @@ use crate::page::join;
 use crate::page::units::{number, size};
 use crate::results::{Document, Measurement};
 
-/// More sizes than this are a sweep, of which bars show only one end.
+/// More sizes than this are a sweep, of which bars show only the ends.
 const MAX_GROUPS: usize = 6;
 const NS_PER_US: f64 = 1000.0;
 
-/// The charts of some runs. The first of `latency` and of `bandwidth` are the headline.
+/// The charts of some runs.
 pub struct Figures {
+    /// Latency and bandwidth at a glance.
+    pub headline: Vec<Figure>,
     pub latency: Vec<Figure>,
     pub bandwidth: Vec<Figure>,
     pub cpu: Vec<Figure>,
 }
 
+/// Which of the sizes outside the sweeps get bars.
+#[derive(Clone, Copy)]
+enum Sizes {
+    All,
+    Ends,
+    Smallest,
+}
+
 impl Figures {
+    /// Every facet gets its bars, and the first gets the other charts too.
     pub fn of(runs: &[Document]) -> Self {
         let latency = facets(runs, |result| result.rtt_ns.is_some());
         let bandwidth = facets(runs, |result| result.gbit_per_s.is_some());
-        let each = |facets: &[Facet<'_>], charts: &[fn(&Facet<'_>) -> Option<Figure>]| -> Vec<_> {
-            charts.iter().flat_map(|chart| facets.iter().filter_map(chart)).collect()
+        let of_first = |facets: &[Facet<'_>], charts: &[fn(&Facet<'_>) -> Option<Figure>]| -> Vec<_> {
+            charts.iter().filter_map(|chart| chart(facets.first()?)).collect()
         };
-        let mut cpu = each(&bandwidth, &[cpu_per_gigabyte, cpu_per_message]);
-        cpu.extend(each(&latency, &[cpu_per_round_trip]));
-        Self {
-            latency: each(&latency, &[latency_bars, latency_boxes, latency_tail, latency_sweep]),
-            bandwidth: each(&bandwidth, &[bandwidth_bars, bandwidth_sweep, message_rate]),
-            cpu,
-        }
+        let mut figures = Self {
+            headline: of_first(&latency, &[|facet| latency_bars(facet, Sizes::Smallest)]),
+            latency: latency.iter().filter_map(|facet| latency_bars(facet, Sizes::All)).collect(),
+            bandwidth: bandwidth.iter().filter_map(|facet| bandwidth_bars(facet, Sizes::All)).collect(),
+            cpu: of_first(&bandwidth, &[cpu_per_gigabyte]),
+        };
+        figures.headline.extend(of_first(&bandwidth, &[|facet| bandwidth_bars(facet, Sizes::Ends)]));
+        figures.latency.extend(of_first(&latency, &[latency_boxes, latency_tail, latency_sweep]));
+        figures.bandwidth.extend(of_first(&bandwidth, &[bandwidth_sweep, message_rate]));
+        figures.cpu.extend(of_first(&latency, &[cpu_per_round_trip]));
+        figures.cpu.extend(of_first(&bandwidth, &[cpu_per_message]));
+        figures
     }
 }
 
-fn latency_bars(facet: &Facet<'_>) -> Option<Figure> {
-    let plot = facet.rows(Scale::Linear, BTreeSet::first, |result| {
+fn latency_bars(facet: &Facet<'_>, sizes: Sizes) -> Option<Figure> {
+    let plot = facet.rows(Scale::Linear, sizes, |result| {
         let value = result.rtt_ns?.p50 / NS_PER_US;
         Some((Mark::Bar { value, range: spread(result, NS_PER_US) }, number(value)))
     });
@@ -45,7 +61,7 @@ fn latency_bars(facet: &Facet<'_>) -> Option<Figure> {
 }
 
 fn latency_boxes(facet: &Facet<'_>) -> Option<Figure> {
-    let plot = facet.rows(Scale::Logarithmic, BTreeSet::first, |result| {
+    let plot = facet.rows(Scale::Logarithmic, Sizes::Smallest, |result| {
         let rtt = result.rtt_ns?;
         let [min, p25, median, p75, p99] =
             [rtt.min?, rtt.p25?, rtt.p50, rtt.p75?, rtt.p99?].map(|ns| ns / NS_PER_US);
@@ -63,7 +79,7 @@ fn latency_boxes(facet: &Facet<'_>) -> Option<Figure> {
 }
 
 fn latency_tail(facet: &Facet<'_>) -> Option<Figure> {
-    let smallest = *facet.headline_sizes().first()?;
+    let smallest = *facet.main_sizes().first()?;
     let plot = facet.curves(Scale::Nines, Scale::Logarithmic, |results| {
         let at_size = results.iter().filter(|result| !result.sweep && result.size == smallest).take(1);
         let tail = at_size
@@ -80,8 +96,8 @@ fn latency_sweep(facet: &Facet<'_>) -> Option<Figure> {
     facet.figure("latency-sweep", "Round trip by size", "µs, median; lower is better.", plot)
 }
 
-fn bandwidth_bars(facet: &Facet<'_>) -> Option<Figure> {
-    let plot = facet.rows(Scale::Linear, BTreeSet::last, |result| {
+fn bandwidth_bars(facet: &Facet<'_>, sizes: Sizes) -> Option<Figure> {
+    let plot = facet.rows(Scale::Linear, sizes, |result| {
         let value = result.gbit_per_s?;
         Some((Mark::Bar { value, range: spread(result, 1.0) }, number(value)))
     });
@@ -104,7 +120,7 @@ fn message_rate(facet: &Facet<'_>) -> Option<Figure> {
 }
 
 fn cpu_per_gigabyte(facet: &Facet<'_>) -> Option<Figure> {
-    let plot = facet.rows(Scale::Linear, BTreeSet::last, |result| {
+    let plot = facet.rows(Scale::Linear, Sizes::Ends, |result| {
         Some(both_sides(
             [result.client.as_ref()?, result.server.as_ref()?].map(|side| side.cpu_s_per_gigabyte),
         ))
@@ -118,12 +134,12 @@ fn cpu_per_gigabyte(facet: &Facet<'_>) -> Option<Figure> {
 }
 
 fn cpu_per_message(facet: &Facet<'_>) -> Option<Figure> {
-    let plot = facet.rows(Scale::Linear, BTreeSet::last, microseconds_per_message);
+    let plot = facet.rows(Scale::Linear, Sizes::Smallest, microseconds_per_message);
     facet.figure("cpu-per-message", "CPU time per message", "µs, client + server; lower is better.", plot)
 }
 
 fn cpu_per_round_trip(facet: &Facet<'_>) -> Option<Figure> {
-    let plot = facet.rows(Scale::Linear, BTreeSet::first, microseconds_per_message);
+    let plot = facet.rows(Scale::Linear, Sizes::Smallest, microseconds_per_message);
     facet.figure(
         "cpu-per-round-trip",
         "CPU time per round trip",
@@ -158,20 +174,24 @@ impl Facet<'_> {
         })
     }
 
-    fn headline_sizes(&self) -> BTreeSet<u64> {
+    fn main_sizes(&self) -> BTreeSet<u64> {
         let results = self.series.iter().flat_map(|series| &series.results);
         results.filter(|result| !result.sweep).map(|result| result.size).collect()
     }
 
-    /// A group of rows for each headline size, or for the one that `end` picks if they are many.
+    /// A group of rows for each size.
     fn rows(
         &self,
         scale: Scale,
-        end: fn(&BTreeSet<u64>) -> Option<&u64>,
+        which: Sizes,
         mark: impl Fn(&Measurement) -> Option<(Mark, String)>,
     ) -> Option<Plot> {
-        let sizes = self.headline_sizes();
-        let shown = sizes.iter().filter(|&bytes| sizes.len() <= MAX_GROUPS || Some(bytes) == end(&sizes));
+        let sizes = self.main_sizes();
+        let shown = sizes.iter().filter(|&bytes| match which {
+            Sizes::All if sizes.len() <= MAX_GROUPS => true,
+            Sizes::All | Sizes::Ends => [sizes.first(), sizes.last()].contains(&Some(bytes)),
+            Sizes::Smallest => sizes.first() == Some(bytes),
+        });
         let groups = shown.map(|&bytes| {
             let rows = self.series.iter().flat_map(|series| {
                 let marks = series.results.iter().filter(|result| !result.sweep && result.size == bytes);

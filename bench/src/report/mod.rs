@@ -55,8 +55,12 @@ pub fn run(args: Args) -> Result<()> {
         Usage(format!("give one --label for each file: {files}, not {labels}"))
     );
     let mut runs = args.files.iter().map(|path| stored::open(path)).collect::<Result<Vec<_>>>()?;
-    for (run, label) in runs.iter_mut().zip(args.labels) {
-        run.context.label = label;
+    for (index, Document { context, .. }) in runs.iter_mut().enumerate() {
+        if let Some(label) = args.labels.get(index) {
+            context.label.clone_from(label);
+        } else if context.label.is_empty() && files > 1 {
+            context.label = stored::name(&args.files[index]);
+        }
     }
 
     let mut outputs = vec![("report.html".to_owned(), html(&runs)?.into_bytes())];

@@ -1,5 +1,6 @@
 //! Sorts the results of all runs into the sets that belong in one chart.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use plotters::style::RGBColor;
@@ -25,7 +26,7 @@ pub struct Series<'a> {
 
 /// The series that were measured under the same conditions.
 pub struct Facet<'a> {
-    /// Those conditions, if there are others: `MTU 9000, 4 streams`.
+    /// Those conditions, if there are others.
     pub conditions: String,
     pub series: Vec<Series<'a>>,
 }
@@ -35,46 +36,61 @@ pub fn letter(run: usize) -> char {
     char::from(b'A' + run as u8)
 }
 
-/// Splits the `wanted` results by their streams, and by their MTU where one run has several.
+/// The streams, and the MTU if it matters.
+type Conditions = (u32, Option<u32>);
+
+/// Splits the `wanted` results by whatever varies within a run: streams and MTU. The fullest facet comes first.
+///
+/// What differs only between runs is what the reader wants to compare, so that stays in one facet.
 pub fn facets(runs: &[Document], wanted: fn(&Measurement) -> bool) -> Vec<Facet<'_>> {
     let results = |run: usize| runs[run].results.iter().filter(move |result| wanted(result));
-    let all = || (0..runs.len()).flat_map(|run| results(run).map(move |result| (run, result)));
-    let has_several_mtus: Vec<_> = (0..runs.len())
-        .map(|run| results(run).filter_map(|result| result.mtu).collect::<BTreeSet<_>>().len() > 1)
-        .collect();
-    // A result without such an MTU, as on shared memory, stands beside those of every MTU.
-    let key = |run: usize, result: &Measurement| {
-        (result.streams.max(1), result.mtu.filter(|_| has_several_mtus[run]))
+    let varies = |run, value: fn(&Measurement) -> Option<u32>| {
+        results(run).filter_map(value).collect::<BTreeSet<_>>().len() > 1
     };
-    let keys: BTreeSet<_> = all().map(|(run, result)| key(run, result)).collect();
+    let streams_vary = (0..runs.len()).any(|run| varies(run, |result| Some(result.streams.max(1))));
+    let mut all = Vec::new();
+    for run in 0..runs.len() {
+        let mtu_varies = varies(run, |result| result.mtu);
+        all.extend(results(run).map(|result| {
+            let streams = if streams_vary { result.streams.max(1) } else { 1 };
+            ((streams, result.mtu.filter(|_| mtu_varies)), run, result)
+        }));
+    }
+    let keys: BTreeSet<Conditions> = all.iter().map(|&(key, ..)| key).collect();
     let has_mtu = |streams| keys.iter().any(|key| key.0 == streams && key.1.is_some());
-    let contenders = contenders(runs);
+    let mut keys =
+        Vec::from_iter(keys.iter().copied().filter(|&(streams, mtu)| mtu.is_some() || !has_mtu(streams)));
+    keys.sort_by_cached_key(|&key| (key.0, Reverse(all.iter().filter(|entry| entry.0 == key).count())));
 
-    let facets =
-        keys.iter().filter(|&&(streams, mtu)| mtu.is_some() || !has_mtu(streams)).map(|&(streams, mtu)| {
-            let mut members = BTreeMap::<_, Vec<_>>::new();
-            for (run, result) in
-                all().filter(|&(run, result)| [(streams, mtu), (streams, None)].contains(&key(run, result)))
-            {
-                members.entry((contenders[result.name.as_str()].0, run)).or_default().push(result);
-            }
-            let series = members.into_iter().map(|((_, run), mut results)| {
-                results.sort_by_key(|result| result.size);
-                let first = results[0];
-                let other_mtu =
-                    first.mtu.filter(|_| mtu.is_some() && first.mtu != mtu).map(|mtu| format!("MTU {mtu}"));
-                let which = join(
-                    [(runs.len() > 1).then(|| letter(run).into()), other_mtu].map(Option::unwrap_or_default),
-                );
-                let label =
-                    if which.is_empty() { first.name.clone() } else { format!("{} ({which})", first.name) };
-                Series { label, look: Look { colour: contenders[first.name.as_str()].1, run }, results }
-            });
-            let conditions =
-                [mtu.map(|mtu| format!("MTU {mtu}")), (streams > 1).then(|| format!("{streams} streams"))];
-            Facet { conditions: join(conditions.map(Option::unwrap_or_default)), series: series.collect() }
+    let contenders = contenders(runs);
+    let facets = keys.into_iter().map(|(streams, mtu)| {
+        let mut members = BTreeMap::<_, Vec<_>>::new();
+        // A result without an MTU, as on shared memory, stands beside those of every MTU.
+        for &(_, run, result) in
+            all.iter().filter(|(key, ..)| [(streams, mtu), (streams, None)].contains(key))
+        {
+            members.entry((contenders[result.name.as_str()].0, run)).or_default().push(result);
+        }
+        let series = members.into_iter().map(|((_, run), mut results)| {
+            results.sort_by_key(|result| result.size);
+            let first = results[0];
+            let own_streams = if streams_vary { 1 } else { first.streams };
+            let own_mtu = first.mtu.filter(|_| mtu.is_some() && first.mtu != mtu);
+            let which = if runs.len() > 1 { letter(run).into() } else { String::new() };
+            let which = join([which, in_words((own_streams, own_mtu))]);
+            let label =
+                if which.is_empty() { first.name.clone() } else { format!("{} ({which})", first.name) };
+            Series { label, look: Look { colour: contenders[first.name.as_str()].1, run }, results }
         });
+        Facet { conditions: in_words((streams, mtu)), series: series.collect() }
+    });
     facets.collect()
+}
+
+/// `MTU 9000, 4 streams`.
+pub fn in_words((streams, mtu): Conditions) -> String {
+    let parts = [mtu.map(|mtu| format!("MTU {mtu}")), (streams > 1).then(|| format!("{streams} streams"))];
+    join(parts.map(Option::unwrap_or_default))
 }
 
 /// Each name's place in a chart, by family and then by first appearance, and its colour.

@@ -33,7 +33,7 @@ impl<'a> Sheet<'a> {
     pub fn new(documents: &'a [Document]) -> Result<Self> {
         let runs = documents.iter().enumerate().map(|(index, document)| {
             let context = &document.context;
-            let damaged = |part| format!("the {part} in the results {:?} is damaged", context.label);
+            let damaged = |part| format!("the {part} in run {} is damaged", letter(index));
             let xskrtt = context.xskrtt.as_ref().map(Deserialize::deserialize).transpose();
             let xskrtt = xskrtt.with_context(|| damaged("xskrtt summary"))?;
             let capture = context.capture.as_ref().map(Deserialize::deserialize).transpose();
@@ -62,11 +62,12 @@ impl<'a> Sheet<'a> {
 
     /// Each chart by itself with where it was measured, and the headline's two together. Names and contents.
     pub fn drawings(&self) -> Result<Vec<(String, String)>> {
-        let Figures { latency, bandwidth, cpu } = &self.figures;
+        let Figures { headline, latency, bandwidth, cpu } = &self.figures;
         let timelines = self.runs.iter().filter_map(|run| run.timeline.as_ref());
         let single = latency.iter().chain(bandwidth).chain(cpu).chain(timelines);
-        let headline = ("headline", latency.first().into_iter().chain(bandwidth.first()).collect::<Vec<_>>());
-        let all = single.map(|figure| (figure.name.as_str(), vec![figure])).chain([headline]);
+        let all = single
+            .map(|figure| (figure.name.as_str(), vec![figure]))
+            .chain([("headline", headline.iter().collect())]);
         let footer = self.provenance();
         (all.filter(|(_, figures)| !figures.is_empty()))
             .map(|(name, figures)| Ok((format!("{name}.svg"), svg(&figures, &footer)?)))

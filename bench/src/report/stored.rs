@@ -14,15 +14,14 @@ const MAX_BYTES: u64 = 16 << 20;
 const MAX_RESULTS: usize = 5000;
 const SOURCES: &str = "`adverb compare` writes results, and so do `adverb lat --json` and `adverb bw --json`";
 
-/// A run without a label gets its file's name.
 pub fn open(path: &Path) -> Result<Document> {
-    let mut document = read(path).with_context(|| format!("cannot open {}", path.display()))?;
-    if document.context.label.is_empty() {
-        // Every run of `compare` has the same file name, in a folder of its own.
-        let folder = path.parent().and_then(Path::file_name).filter(|_| path.ends_with("results.json"));
-        document.context.label = folder.or(path.file_stem()).unwrap_or_default().to_string_lossy().into();
-    }
-    Ok(document)
+    read(path).with_context(|| format!("cannot open {}", path.display()))
+}
+
+/// What to call a run that has no label. Every run of `compare` has the same file name, in a folder of its own.
+pub fn name(path: &Path) -> String {
+    let folder = path.parent().and_then(Path::file_name).filter(|_| path.ends_with("results.json"));
+    folder.or(path.file_stem()).unwrap_or_default().to_string_lossy().into()
 }
 
 fn read(path: &Path) -> Result<Document> {
