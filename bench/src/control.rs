@@ -1,9 +1,9 @@
-//! The TCP connection on which the two sides agree what to run. Each line is JSON: a value, or a failure.
+//! The TCP connection on which the two sides agree what to run. Each message is a line of JSON.
 
 use std::collections::VecDeque;
 use std::fmt;
 use std::io::{ErrorKind, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -22,8 +22,8 @@ pub const DEFAULT_PORT: u16 = 18515;
 const PROTOCOL: u32 = 1;
 /// Room for the endpoints of the most queue pairs.
 const MAX_UNREAD_BYTES: usize = 4 << 20;
-/// Neither side runs more than two messages ahead of the other.
-const MAX_UNREAD_MESSAGES: usize = 8;
+/// Neither side runs more than a few messages ahead of the other.
+const MAX_UNREAD_MESSAGES: usize = 16;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(120);
 /// How often a sleeper looks for Ctrl-C.
@@ -63,11 +63,20 @@ struct Greeting {
     command: String,
 }
 
+#[derive(Serialize, Deserialize)]
+enum Message<T> {
+    Value(T),
+    /// Why the sender has given up.
+    Failure(String),
+    /// The sender has left a [`Channel::step`], whether it failed or not.
+    StepEnd,
+}
+
 pub struct Channel {
     stream: TcpStream,
     role: Role,
     partial_line: Vec<u8>,
-    unread: VecDeque<Value>,
+    unread: VecDeque<Message<Value>>,
     closed: bool,
 }
 
@@ -96,18 +105,30 @@ pub fn printable(text: &str) -> String {
     text.chars().take(2000).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
+/// A server's addresses, those of IPv4 first. There is at least one.
+pub fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+    let bare = host.trim().trim_start_matches('[').trim_end_matches(']');
+    let mut addresses: Vec<_> = (bare, port)
+        .to_socket_addrs()
+        .with_context(|| format!("cannot resolve the server {host:?} (a port goes after -p)"))?
+        .collect();
+    ensure!(!addresses.is_empty(), "the server {host:?} has no address");
+    addresses.sort_by_key(SocketAddr::is_ipv6);
+    Ok(addresses)
+}
+
+/// Listens on IPv6 and IPv4 together, or on IPv4 where the host has no IPv6.
+pub fn listen_everywhere(port: u16) -> Result<TcpListener> {
+    listen((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| listen((Ipv4Addr::UNSPECIFIED, port).into()))
+}
+
 impl Channel {
     /// Connects to a server of `command`, and keeps trying for a few seconds while it starts.
-    pub fn connect(host: &str, port: u16, command: &str) -> Result<Self> {
-        let bare = host.trim().trim_start_matches('[').trim_end_matches(']');
-        let addresses: Vec<_> = (bare, port)
-            .to_socket_addrs()
-            .with_context(|| format!("cannot resolve the server {host:?} (a port goes after -p)"))?
-            .collect();
+    pub fn connect(addresses: &[SocketAddr], command: &str) -> Result<Self> {
         let deadline = Instant::now() + CONNECT_PATIENCE;
         let mut tries = addresses.iter().cycle();
         let stream = loop {
-            let address = tries.next().with_context(|| format!("{host:?} has no address"))?;
+            let address = tries.next().context("the server has no address")?;
             match TcpStream::connect_timeout(address, CONNECT_PATIENCE / 2) {
                 Ok(stream) => break stream,
                 Err(error) if Instant::now() > deadline => bail!(
@@ -151,7 +172,8 @@ impl Channel {
         self.send(&())
     }
 
-    fn new(stream: TcpStream, role: Role) -> Result<Self> {
+    /// Takes over a connection whose ends need no introduction.
+    pub fn new(stream: TcpStream, role: Role) -> Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_write_timeout(Some(ANSWER_PATIENCE))?;
         // A host that vanishes is noticed within half a minute.
@@ -174,10 +196,10 @@ impl Channel {
     }
 
     pub fn send(&mut self, value: &impl Serialize) -> Result<()> {
-        self.write_line(&Ok(value)).or_else(|error| self.check().and(Err(error)))
+        self.write_line(&Message::Value(value)).or_else(|error| self.check().and(Err(error)))
     }
 
-    fn write_line(&mut self, message: &Result<impl Serialize, String>) -> Result<()> {
+    fn write_line(&mut self, message: &Message<impl Serialize>) -> Result<()> {
         let mut line = serde_json::to_vec(message)?;
         line.push(b'\n');
         self.stream.write_all(&line).with_context(|| format!("cannot write to {}", self.role.peer()))
@@ -199,20 +221,43 @@ impl Channel {
     }
 
     /// Sends `mine`, and returns what the other side sent at the same point.
-    pub fn exchange<T: Serialize + DeserializeOwned>(&mut self, mine: &T) -> Result<T> {
+    pub fn exchange<T: DeserializeOwned>(&mut self, mine: &impl Serialize) -> Result<T> {
         self.send(mine)?;
         self.receive()
     }
 
     pub fn try_receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
-        if self.unread.is_empty() {
-            self.check()?;
+        self.read_on()?;
+        match self.unread.pop_front() {
+            None => Ok(None),
+            Some(Message::Value(value)) => T::deserialize(value).map(Some).map_err(|e| self.garbled(e)),
+            Some(other) => {
+                self.unread.push_front(other);
+                self.check()?;
+                bail!("{} is a step ahead; it is probably another version of adverb", self.role.peer())
+            }
         }
-        self.unread.pop_front().map(|value| T::deserialize(value).map_err(|e| self.garbled(e))).transpose()
+    }
+
+    /// Whether the other side has sent something that has not been received yet.
+    pub fn has_spoken(&mut self) -> Result<bool> {
+        self.check().map(|()| !self.unread.is_empty())
     }
 
     /// Fails if the other side has failed or gone, or this one was interrupted. It never blocks.
     pub fn check(&mut self) -> Result<()> {
+        self.read_on()?;
+        match self.unread.iter().find(|message| !matches!(message, Message::Value(_))) {
+            Some(Message::Failure(reason)) => Err(self.failure(reason)),
+            _ => Ok(()),
+        }
+    }
+
+    fn failure(&self, reason: &str) -> anyhow::Error {
+        anyhow!(PeerFailure(format!("{} failed: {}", self.role.peer(), printable(reason))))
+    }
+
+    fn read_on(&mut self) -> Result<()> {
         interrupt::check()?;
         let peer = self.role.peer();
         let mut bytes = [0; 4096];
@@ -242,10 +287,7 @@ impl Channel {
             );
             if piece.ends_with(b"\n") {
                 let line = std::mem::take(&mut self.partial_line);
-                match serde_json::from_slice::<Result<Value, String>>(&line).map_err(|e| self.garbled(e))? {
-                    Ok(value) => self.unread.push_back(value),
-                    Err(reason) => bail!(PeerFailure(format!("{peer} failed: {}", printable(&reason)))),
-                }
+                self.unread.push_back(serde_json::from_slice(&line).map_err(|e| self.garbled(e))?);
             }
         }
         Ok(())
@@ -263,12 +305,34 @@ impl Channel {
                 return error;
             }
             let story = self.check().err().filter(anyhow::Error::is::<PeerFailure>);
-            let _ = self.write_line(&Err::<(), _>(format!("{error:#}")));
+            let _ = self.write_line(&Message::<()>::Failure(format!("{error:#}")));
             match story {
                 Some(story) => error.context(story.to_string()),
                 None => error,
             }
         })
+    }
+
+    /// Runs `work` as one step of many: even if it fails, on either side, both are in step again afterwards.
+    ///
+    /// The outer error means that the conversation is over.
+    pub fn step<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<Result<T>> {
+        let mut outcome = self.reporting(work);
+        self.read_on()?;
+        self.write_line(&Message::<()>::StepEnd)?;
+        let start = Instant::now();
+        loop {
+            match self.unread.pop_front() {
+                Some(Message::StepEnd) => return Ok(outcome),
+                Some(Message::Failure(reason)) => outcome = outcome.and_then(|_| Err(self.failure(&reason))),
+                Some(Message::Value(_)) => {}
+                None => {
+                    ensure!(start.elapsed() < ANSWER_PATIENCE, "{} has stopped answering", self.role.peer());
+                    await_readable([self.as_fd()], NAP)?;
+                    self.read_on()?;
+                }
+            }
+        }
     }
 }
 

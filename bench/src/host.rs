@@ -15,9 +15,17 @@ use serde::{Deserialize, Serialize};
 use crate::results::{Clock, Context, Host, Nic, Side};
 
 /// The cores that this thread may run on.
-pub fn allowed_cpus() -> Result<Vec<u32>> {
+fn allowed_cpus() -> Result<Vec<u32>> {
     let set = sched_getaffinity(None)?;
     Ok((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).map(|cpu| cpu as u32).collect())
+}
+
+/// The client's core and the server's: those `named`, and otherwise the second and the first that are allowed.
+pub fn two_cpus(named: &[u32]) -> Result<[u32; 2]> {
+    let allowed = allowed_cpus()?;
+    let client = named.first().or(allowed.get(1)).or(allowed.first()).copied().unwrap_or(0);
+    let server = named.get(1).or(allowed.iter().find(|&&cpu| cpu != client)).copied().unwrap_or(client);
+    Ok([client, server])
 }
 
 /// Confines this thread to one core, with the threads and processes that it starts later.
@@ -48,6 +56,11 @@ pub fn describe(local: IpAddr, pinned_cpu: Option<u32>) -> Host {
         nic: interface_of(local).and_then(|interface| nic(&interface.name)),
         devices: Vec::new(),
     }
+}
+
+/// The same for two processes only if one kernel runs both, or empty.
+pub fn boot_id() -> String {
+    read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
 /// The context of a run of `command` that starts now.

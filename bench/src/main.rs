@@ -7,18 +7,24 @@ mod interrupt;
 mod page;
 mod results;
 mod stats;
+mod study;
 mod usage;
 
 mod analyze;
 mod bw;
+mod compare;
+mod generate;
 mod lat;
 mod report;
 mod run;
+mod targets;
 mod xskrtt;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::study::partner;
 
 /// RDMA for any Linux machine: measure it, compare it, and see what was on the wire.
 #[derive(Parser)]
@@ -34,12 +40,15 @@ macro_rules! subcommands {
         #[derive(Subcommand)]
         enum Command {
             $($(#[$attribute])* $name(Box<$module::Args>),)*
+            #[command(hide = true)]
+            Generate(generate::Args),
         }
 
         impl Command {
             fn run(self) -> anyhow::Result<()> {
                 match self {
                     $(Self::$name(args) => $module::run(*args),)*
+                    Self::Generate(args) => generate::write(&args, &Cli::command()),
                 }
             }
         }
@@ -50,6 +59,7 @@ subcommands! {
     // Measuring
     Lat => lat,
     Bw => bw,
+    Compare => compare,
 
     // Looking at results and captures
     Analyze => analyze,
@@ -57,6 +67,10 @@ subcommands! {
 
     // The host, and other programs
     Run => run,
+
+    // For our own scripts and processes
+    #[command(hide = true)] Targets => targets,
+    #[command(hide = true)] StudyPartner => partner,
 }
 
 fn main() -> ExitCode {

@@ -205,3 +205,39 @@ pub struct Side {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub counters: BTreeMap<String, u64>,
 }
+
+impl Measurement {
+    /// The figures of a stream of messages of `size` bytes.
+    pub fn at_rate(messages_per_s: f64, size: u64, seconds: f64) -> Self {
+        Self {
+            messages: (messages_per_s * seconds).round() as u64,
+            seconds,
+            gbit_per_s: Some(messages_per_s * size as f64 * 8e-9),
+            messages_per_s: Some(messages_per_s),
+            ..Self::default()
+        }
+    }
+
+    /// The figure that `repeats` holds: the median round trip, or the bandwidth.
+    pub fn headline(&self) -> Option<f64> {
+        self.rtt_ns.map(|rtt| rtt.p50).or(self.gbit_per_s)
+    }
+
+    /// Half the range of the repeats as a share of their median, if there are several.
+    pub fn spread(&self) -> Option<f64> {
+        let [least, most] = [f64::min, f64::max].map(|pick| self.repeats.iter().copied().reduce(pick));
+        Some((most? - least?) / 2.0 / self.headline()?).filter(|_| self.repeats.len() > 1)
+    }
+}
+
+impl Side {
+    /// The sum of each counter.
+    pub fn total_counters<'a>(sides: impl IntoIterator<Item = &'a Self>) -> BTreeMap<String, u64> {
+        let mut totals = BTreeMap::<String, u64>::new();
+        for (name, value) in sides.into_iter().flat_map(|side| &side.counters) {
+            let total = totals.entry(name.clone()).or_default();
+            *total = total.saturating_add(*value);
+        }
+        totals
+    }
+}

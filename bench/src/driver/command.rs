@@ -1,7 +1,7 @@
 //! `lat` and `bw` from start to finish: open, meet, measure each size, print.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6, TcpListener};
 
 use adverb::raw::Device;
 use adverb::{DeviceInfo, DeviceKind};
@@ -58,13 +58,14 @@ pub fn run<P: Presenter>(options: &Options, plans: Vec<Plan>, presenter: &mut P)
     interrupt::catch()?;
     // Pinning first puts the memory on this core's node, and the progress thread on this core.
     options.cpu.map(host::pin).transpose()?;
-    let device = Device::open(&device_name(options)?)?;
-    let mut channel = match &options.server {
-        Some(server) => Channel::connect(server, options.port, P::COMMAND)?,
+    let name = device_name(options)?;
+    let (device, mut channel) = match &options.server {
+        Some(server) => call(&name, &control::resolve(server, options.port)?, P::COMMAND)?,
         None => {
+            let device = Device::open(&name)?;
             let listener = listen(device.info(), options.port)?;
             eprintln!("Listening on {} with {}", listener.local_addr()?, device.info().name);
-            Channel::accept(&listener, P::COMMAND)?
+            (device, Channel::accept(&listener, P::COMMAND)?)
         }
     };
     let document = channel.reporting(|channel| converse(options, plans, presenter, &device, channel))?;
@@ -74,6 +75,19 @@ pub fn run<P: Presenter>(options: &Options, plans: Vec<Plan>, presenter: &mut P)
         print_counters(&document.results);
     }
     Ok(())
+}
+
+/// Opens the device first, so that a mistake in its name does not use up the server's one run.
+fn call(name: &str, addresses: &[SocketAddr], command: &str) -> Result<(Device, Channel)> {
+    let open_toward = |server: IpAddr| Device::open(&format!("{name},peer={server}"));
+    let mut device = open_toward(addresses[0].ip())?;
+    let channel = Channel::connect(addresses, command)?;
+    let reached = channel.peer_address()?.ip();
+    if reached != addresses[0].ip() {
+        drop(device);
+        device = open_toward(reached)?;
+    }
+    Ok((device, channel))
 }
 
 fn device_name(options: &Options) -> Result<String> {
@@ -88,19 +102,13 @@ fn device_name(options: &Options) -> Result<String> {
 fn listen(info: &DeviceInfo, port: u16) -> Result<TcpListener> {
     match (info.kind, info.gid.ip()) {
         (DeviceKind::Shm, _) => control::listen((Ipv4Addr::LOCALHOST, port).into()),
-        (DeviceKind::Verbs, _) => listen_everywhere(port),
+        (DeviceKind::Verbs, _) => control::listen_everywhere(port),
         (_, ip @ IpAddr::V6(v6)) if v6.is_unicast_link_local() => {
             let scope = host::interface_of(ip).and_then(|interface| interface.index).unwrap_or(0);
             control::listen(SocketAddrV6::new(v6, port, 0, scope).into())
         }
         (_, ip) => control::listen(SocketAddr::new(ip, port)),
     }
-}
-
-/// On IPv6 and IPv4 together, or on IPv4 where the host has no IPv6.
-pub fn listen_everywhere(port: u16) -> Result<TcpListener> {
-    control::listen((Ipv6Addr::UNSPECIFIED, port).into())
-        .or_else(|_| control::listen((Ipv4Addr::UNSPECIFIED, port).into()))
 }
 
 fn converse<P: Presenter>(
@@ -228,15 +236,10 @@ fn remarks(result: &Measurement) -> String {
 }
 
 fn print_counters(results: &[Measurement]) {
-    let mut totals = [BTreeMap::<String, u64>::new(), BTreeMap::new()];
-    for result in results {
-        for (total, side) in totals.iter_mut().zip([&result.client, &result.server]) {
-            for (name, value) in side.iter().flat_map(|side| &side.counters) {
-                let sum = total.entry(name.clone()).or_default();
-                *sum = sum.saturating_add(*value);
-            }
-        }
-    }
+    let totals = [
+        Side::total_counters(results.iter().flat_map(|result| &result.client)),
+        Side::total_counters(results.iter().flat_map(|result| &result.server)),
+    ];
     for (name, total) in ["\nClient", "Server"].iter().zip(totals).filter(|(_, total)| !total.is_empty()) {
         println!("{name} counters: {}", list(&total));
     }

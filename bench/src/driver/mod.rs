@@ -9,6 +9,7 @@ mod flow;
 mod inbox;
 mod latency;
 mod layout;
+mod meeting;
 mod memory;
 pub mod options;
 mod outbox;
@@ -19,5 +20,5 @@ mod tally;
 mod watch;
 
 pub use latency::{MAX_SAMPLES, Samples};
-pub use plan::{Extent, Operation, Plan, Test, Transport};
+pub use plan::{Extent, Operation, Plan, Test, within};
 pub use session::Session;

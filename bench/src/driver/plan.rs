@@ -184,7 +184,8 @@ impl Plan {
     pub fn rx_depth(&self) -> u32 {
         self.rx_depth.unwrap_or_else(|| match self.test {
             Test::Latency => 64,
-            Test::Bandwidth if self.verify => self.tx_depth(),
+            Test::Bandwidth if self.verify && self.size > BYTES_IN_FLIGHT => self.tx_depth(),
+            Test::Bandwidth if self.verify => self.tx_depth().saturating_mul(2).min(MAX_DEPTH),
             Test::Bandwidth => self.tx_depth().saturating_mul(4).clamp(16, 4096),
         })
     }

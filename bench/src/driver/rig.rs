@@ -2,30 +2,23 @@
 
 use std::net::IpAddr;
 
-use adverb::raw::{AddressHandle, CompletionQueue, Device, QpQueues, QueuePair, SharedReceiveQueue};
-use adverb::{
-    Access, Capabilities, CqConfig, DeviceInfo, DeviceKind, Endpoint, LinkLayer, QpConfig, QpType, SrqConfig,
+use adverb::raw::{
+    AddressHandle, CompletionQueue, Connection, Device, QpQueues, QueuePair, SharedReceiveQueue,
 };
+use adverb::{Access, Capabilities, CqConfig, DeviceInfo, Endpoint, LinkLayer, QpConfig, QpType, SrqConfig};
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
 
 use super::layout::Layout;
+use super::meeting::{connect_by_address, swap_endpoints};
 use super::memory::Memory;
 use super::plan::{Operation, Plan, Test, Transport};
 use crate::control::Channel;
-
-/// What the other side needs to reach a rig.
-#[derive(Serialize, Deserialize)]
-struct Offer {
-    address: u64,
-    key: u32,
-    endpoints: Vec<Vec<u8>>,
-}
 
 pub struct Rig {
     pub plan: Plan,
     pub layout: Layout,
     pub device: Device,
+    _connections: Vec<Connection>,
     pub qps: Vec<QueuePair>,
     pub srq: Option<SharedReceiveQueue>,
     pub cq: CompletionQueue,
@@ -86,43 +79,35 @@ impl Rig {
         let queues = QpQueues { srq: srq.as_ref(), ..QpQueues::from(&cq) };
         let qps = (0..plan.qps).map(|_| pd.create_qp(&config, queues)).collect::<Result<Vec<_>, _>>()?;
 
-        let endpoints = qps.iter().map(|qp| endpoint(qp, info, peer)).collect::<Result<Vec<_>, _>>()?;
-        let offer = channel.exchange(&Offer {
-            address: memory.region.address(),
-            key: memory.region.rkey(),
-            endpoints: endpoints.iter().map(|endpoint| endpoint.to_bytes().into()).collect(),
-        })?;
-        let peers: Vec<_> = offer
-            .endpoints
-            .iter()
-            .filter_map(|bytes| Some(Endpoint::from_bytes(bytes[..].try_into().ok()?)))
-            .collect();
-        ensure!(
-            peers.len() == endpoints.len(),
-            "{} sent the wrong number of endpoints",
-            channel.role().peer()
-        );
-
-        let mut address_handle = None;
-        if plan.transport == Transport::Ud {
-            let mtu = endpoints[0].mtu.min(peers[0].mtu);
-            ensure!(plan.size <= mtu, "a UD message is one packet, and the path MTU is {mtu}; lower -s");
-            address_handle = Some(pd.create_address_handle(&(&peers[0]).into())?);
+        let (remote_address, remote_key) =
+            channel.exchange(&(memory.region.address(), memory.region.rkey()))?;
+        let (mut connections, mut peers, mut address_handle) = (Vec::new(), Vec::new(), None);
+        if plan.cm {
+            connections = connect_by_address(device, &qps, channel, peer)?;
         } else {
-            qps.iter().zip(&peers).try_for_each(|(qp, peer)| qp.connect(peer))?;
+            let [mine, theirs] = swap_endpoints(info, &qps, channel, peer)?;
+            if plan.transport == Transport::Ud {
+                let mtu = mine[0].mtu.min(theirs[0].mtu);
+                ensure!(plan.size <= mtu, "a UD message is one packet, and the path MTU is {mtu}; lower -s");
+                address_handle = Some(pd.create_address_handle(&(&theirs[0]).into())?);
+            } else {
+                qps.iter().zip(&theirs).try_for_each(|(qp, peer)| qp.connect(peer))?;
+            }
+            peers = theirs;
         }
         Ok(Self {
             plan: plan.clone(),
             layout,
             device: device.clone(),
+            _connections: connections,
             qps,
             srq,
             cq,
             address_handle,
             memory,
             peers,
-            remote_address: offer.address,
-            remote_key: offer.key,
+            remote_address,
+            remote_key,
             inline,
             uses_credits,
         })
@@ -137,15 +122,6 @@ impl Rig {
 /// A verified RC WRITE is followed by an empty SEND that announces it, because iWARP has no immediate data.
 pub fn requests_per_message(plan: &Plan) -> u32 {
     1 + u32::from(plan.op == Operation::Write && plan.uses_receives() && plan.is_reliable())
-}
-
-fn endpoint(qp: &QueuePair, info: &DeviceInfo, peer: IpAddr) -> adverb::Result<Endpoint> {
-    match info.kind {
-        DeviceKind::Shm => qp.endpoint(),
-        // The control connection may run over a management network that the NIC is not on.
-        DeviceKind::Verbs => qp.endpoint_toward(peer).or_else(|_| qp.endpoint()),
-        _ => qp.endpoint_toward(peer),
-    }
 }
 
 fn check_capabilities(info: &DeviceInfo, plan: &Plan) -> Result<()> {

@@ -55,7 +55,7 @@ impl<'a> Session<'a> {
             mtu: info.mtu,
             swaps_endpoints: info.capabilities.contains(Capabilities::ENDPOINTS),
         };
-        let peer = channel.exchange(&mine)?;
+        let peer: Introduction = channel.exchange(&mine)?;
         ensure!(
             peer.link_layer == mine.link_layer,
             "{} speaks {}, and {} speaks {}; choose devices that match with -d",
@@ -137,7 +137,7 @@ impl<'a> Session<'a> {
         let before = self.device.counters().unwrap_or_default();
         // The server speaks last, so that it is polling before the client starts.
         if self.channel.role() == Role::Client {
-            self.channel.exchange(&())?;
+            self.channel.exchange::<()>(&())?;
         } else {
             self.channel.receive::<()>()?;
             self.channel.send(&())?;

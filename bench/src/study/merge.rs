@@ -1,0 +1,73 @@
+//! A trial's repeats as one result.
+
+use crate::results::{Measurement, Rtt, Side};
+use crate::stats::median;
+
+/// Counts and times are summed. Every other figure is the median over the repeats.
+pub fn merge(repeats: &[Measurement]) -> Measurement {
+    let middle = |figure: &dyn Fn(&Measurement) -> Option<f64>| median(repeats.iter().filter_map(figure));
+    let rtt = |figure: fn(Rtt) -> Option<f64>| middle(&|one| figure(one.rtt_ns?));
+    let rtt_ns = rtt(|rtt| Some(rtt.p50)).map(|p50| Rtt {
+        min: rtt(|rtt| rtt.min),
+        p25: rtt(|rtt| rtt.p25),
+        p50,
+        p75: rtt(|rtt| rtt.p75),
+        p99: rtt(|rtt| rtt.p99),
+        p999: rtt(|rtt| rtt.p999),
+        max: rtt(|rtt| rtt.max),
+        mean: rtt(|rtt| rtt.mean),
+        stddev: rtt(|rtt| rtt.stddev),
+    });
+    // Each repeat has the first so many of the same percentiles.
+    let shared = repeats.iter().map(|one| one.percentiles.len()).min().unwrap_or(0);
+    let percentile =
+        |at: usize| Some((repeats[0].percentiles[at].0, middle(&|one| Some(one.percentiles[at].1))?));
+    Measurement {
+        mtu: repeats.first().and_then(|first| first.mtu),
+        messages: repeats.iter().map(|one| one.messages).fold(0, u64::saturating_add),
+        seconds: repeats.iter().map(|one| one.seconds).sum(),
+        rtt_ns,
+        percentiles: (0..shared).filter_map(percentile).collect(),
+        gbit_per_s: middle(&|one| one.gbit_per_s),
+        messages_per_s: middle(&|one| one.messages_per_s),
+        repeats: repeats.iter().filter_map(Measurement::headline).collect(),
+        lost: repeats.iter().filter_map(|one| one.lost).reduce(u64::saturating_add),
+        client: merge_sides(repeats.iter().filter_map(|one| one.client.as_ref()).collect()),
+        server: merge_sides(repeats.iter().filter_map(|one| one.server.as_ref()).collect()),
+        ..Measurement::default()
+    }
+}
+
+fn merge_sides(sides: Vec<&Side>) -> Option<Side> {
+    let middle = |figure: fn(&Side) -> f64| median(sides.iter().copied().map(figure));
+    let counters = Side::total_counters(sides.iter().copied());
+    Some(Side {
+        cpu_percent: middle(|side| side.cpu_percent)?,
+        cpu_ns_per_message: middle(|side| side.cpu_ns_per_message)?,
+        cpu_s_per_gigabyte: middle(|side| side.cpu_s_per_gigabyte)?,
+        counters,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outlier_shows_in_the_spread_and_not_in_the_median() {
+        let repeat = |p50, percentiles: &[(f64, f64)]| Measurement {
+            messages: 10,
+            rtt_ns: Some(Rtt { p50, ..Rtt::default() }),
+            percentiles: percentiles.into(),
+            ..Measurement::default()
+        };
+        let merged = merge(&[
+            repeat(5.0, &[(50.0, 5.0), (99.0, 9.0)]),
+            repeat(900.0, &[(50.0, 900.0)]),
+            repeat(4.0, &[(50.0, 4.0), (99.0, 8.0)]),
+        ]);
+        assert_eq!(merged.rtt_ns, Some(Rtt { p50: 5.0, ..Rtt::default() }));
+        assert_eq!((merged.repeats, merged.percentiles), (vec![5.0, 900.0, 4.0], vec![(50.0, 5.0)]));
+        assert_eq!((merged.messages, merged.gbit_per_s, merged.client), (30, None, None));
+    }
+}

@@ -1,0 +1,166 @@
+//! Each tool's command line.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use adverb::LinkLayer;
+use anyhow::{Context, Result};
+
+use super::process::Ready;
+use crate::control::Role;
+use crate::driver::Test;
+use crate::study::site::Site;
+use crate::study::trial::{Contender, Length, Link, Tool, Trial};
+
+/// The shortest interval that `ping` allows every user.
+const PING_INTERVAL: f64 = 0.002;
+
+/// One side's half of a tool's run.
+pub struct Invocation<'a> {
+    pub trial: &'a Trial,
+    pub length: Length,
+    pub site: &'a Site,
+    pub role: Role,
+    /// Where the server listens.
+    pub port: u16,
+}
+
+/// Whether it runs for a number of messages, and not for a time.
+pub fn needs_count(contender: Contender, seconds: f64) -> bool {
+    match contender {
+        Contender::Tool(Tool::Iperf3) => seconds.fract() != 0.0,
+        Contender::Tool(Tool::Ping | Tool::Floor(_)) => false,
+        other => matches!(other, Contender::Tool(_)),
+    }
+}
+
+/// Splits `arguments` at spaces, so they may hold only numbers, addresses and our own words.
+fn command(program: impl Into<PathBuf>, arguments: &str) -> Command {
+    let mut command = Command::new(program.into());
+    command.args(arguments.split_whitespace());
+    command
+}
+
+impl Invocation<'_> {
+    pub fn command(&self, tool: Tool) -> Result<Command> {
+        let Self { trial: &Trial { size, .. }, length: Length { seconds, count }, port, .. } = *self;
+        let peer = self.site.peer;
+        Ok(match tool {
+            Tool::Ping => {
+                let count = (seconds / PING_INTERVAL).ceil();
+                command("ping", &format!("-n -c {count} -i {PING_INTERVAL} -W 1 -s {size} {peer}"))
+            }
+            Tool::Iperf3 => self.iperf3(),
+            Tool::UcxTcp => {
+                let mut ucx = self.ucx("tcp");
+                ucx.env("UCX_NET_DEVICES", self.site.interface()?);
+                ucx
+            }
+            Tool::UcxShm => self.ucx("posix,cma,self"),
+            Tool::Perftest => self.perftest()?,
+            Tool::Floor(link) => self.floor(link)?,
+            Tool::C(link) => {
+                let program = self.program(self.by_test("latency", "bandwidth"))?;
+                let mut driver =
+                    command(program, &format!("-p {port} -s {size} -n {count} {}", self.server()));
+                driver.arg("-d").arg(self.site.device_name(link));
+                driver
+            }
+            Tool::Xskrtt => {
+                let client = format!("-c -n {count} --json");
+                let options = if self.role == Role::Client { &client } else { "" };
+                let mut xskrtt = command(std::env::current_exe()?, &format!("xskrtt {options}"));
+                xskrtt
+                    .arg(self.site.interface()?)
+                    .args((self.role == Role::Client).then(|| peer.to_string()));
+                xskrtt
+            }
+        })
+    }
+
+    pub fn readiness(&self, tool: Tool) -> Result<Ready> {
+        Ok(match tool {
+            Tool::Floor(_) => Ready::Says("ready"),
+            Tool::Xskrtt => Ready::Says("serving on"),
+            Tool::Perftest if self.is_iwarp()? => Ready::After(Duration::from_secs(2)),
+            _ => Ready::Listening(self.port),
+        })
+    }
+
+    fn iperf3(&self) -> Command {
+        let Self {
+            trial: &Trial { size, streams, contender, .. },
+            length: Length { seconds, count },
+            port,
+            ..
+        } = *self;
+        let extent = match needs_count(contender, seconds) {
+            true => format!("-n {}", count * u64::from(size)),
+            false => format!("-t {seconds}"),
+        };
+        let arguments = match self.role {
+            Role::Server => format!("-s -1 -B {}", self.site.local),
+            Role::Client => format!("-c {} -l {size} -P {streams} {extent} -J", self.site.peer),
+        };
+        command("iperf3", &format!("-p {port} -i 0 {arguments}"))
+    }
+
+    fn ucx(&self, transports: &str) -> Command {
+        let Self { trial: &Trial { size, .. }, length, port, .. } = *self;
+        let (test, count, warmup) = (self.by_test("tag_lat", "tag_bw"), length.count, length.warmup_count());
+        let family = if self.site.peer.is_ipv6() { "-6" } else { "" };
+        let arguments =
+            format!("{} {family} -p {port} -t {test} -s {size} -n {count} -w {warmup} -f -v", self.server());
+        let mut ucx = command("ucx_perftest", &arguments);
+        ucx.env("UCX_TLS", transports);
+        ucx
+    }
+
+    fn perftest(&self) -> Result<Command> {
+        let Self { trial: &Trial { size, streams, .. }, length: Length { count, .. }, port, .. } = *self;
+        let info = self.site.open(Link::Verbs)?.info().clone();
+        let name = info.name.trim_start_matches("verbs:").split(',').next().unwrap_or_default();
+        let (manager, server) = match info.link_layer {
+            LinkLayer::Iwarp if self.role == Role::Client && self.site.peer.is_loopback() => {
+                ("-R", info.gid.to_string())
+            }
+            LinkLayer::Iwarp => ("-R", self.server()),
+            _ => ("", self.server()),
+        };
+        let pairs = if streams > 1 { format!("-q {streams}") } else { String::new() };
+        let arguments = format!("-F {manager} {pairs} -p {port} -s {size} -n {count} {server}");
+        let mut perftest = command(self.by_test("ib_send_lat", "ib_send_bw"), &arguments);
+        perftest.arg("-d").arg(name);
+        Ok(perftest)
+    }
+
+    fn is_iwarp(&self) -> Result<bool> {
+        Ok(self.site.open(Link::Verbs)?.info().link_layer == LinkLayer::Iwarp)
+    }
+
+    fn floor(&self, link: Link) -> Result<Command> {
+        let Site { local, peer, server_cpu, .. } = *self.site;
+        let side = if self.role == Role::Server { "server" } else { "client" };
+        let place = match link {
+            Link::Shm => server_cpu.to_string(),
+            Link::Xdp => format!("{side} {} native", self.site.interface()?),
+            _ => format!("{side} {local} {peer}"),
+        };
+        let (test, size, seconds) = (self.by_test("lat", "bw"), self.trial.size, self.length.seconds);
+        Ok(command(self.program("floor")?, &format!("{link}-{test} {size} {seconds} {place}")))
+    }
+
+    /// The server's address on a client's command line, and nothing on a server's.
+    fn server(&self) -> String {
+        if self.role == Role::Client { self.site.peer.to_string() } else { String::new() }
+    }
+
+    fn by_test(&self, latency: &'static str, bandwidth: &'static str) -> &'static str {
+        if self.trial.test == Test::Latency { latency } else { bandwidth }
+    }
+
+    fn program(&self, name: &str) -> Result<PathBuf> {
+        Ok(self.site.setup.programs.as_ref().context("only bench/targets builds this program")?.join(name))
+    }
+}

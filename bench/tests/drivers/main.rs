@@ -1,0 +1,5 @@
+//! `adverb lat`, `bw` and `compare` as users run them: two processes on loopback, with no privilege.
+
+mod failures;
+mod measuring;
+mod pair;

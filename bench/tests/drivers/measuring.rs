@@ -1,0 +1,163 @@
+//! Runs that succeed.
+
+use serde_json::Value;
+
+use crate::pair::{Ending, Server, address, adverb, measure, shm, udp};
+
+const OPERATIONS: [(&str, u64); 5] =
+    [("send", 5000), ("write", 5000), ("read", 5000), ("fetch-add", 8), ("compare-swap", 8)];
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+#[test]
+fn lat_verifies_every_operation_and_orders_its_percentiles() {
+    for device in [udp(), shm()] {
+        for (op, size) in OPERATIONS {
+            let result =
+                &measure("lat", &device, &format!("--op {op} -s {size} -n 40 --verify"))["results"][0];
+            assert_eq!((&result["size"], &result["messages"]), (&size.into(), &40.into()));
+            assert!(number(&result["verified_bytes"]) >= (40 * size) as f64, "{op} on {device}: {result}");
+            let rtt = ["min", "p50", "p99", "p999", "max"].map(|name| number(&result["rtt_ns"][name]));
+            assert!(
+                rtt[0] > 0.0 && rtt.is_sorted() && number(&result["rtt_ns"]["stddev"]) >= 0.0,
+                "{result}"
+            );
+            assert!((rtt[0]..=rtt[4]).contains(&number(&result["rtt_ns"]["mean"])));
+        }
+    }
+}
+
+#[test]
+fn bw_verifies_every_operation_and_counts_only_payload() {
+    for device in [udp(), shm()] {
+        for (op, size) in OPERATIONS {
+            let result =
+                &measure("bw", &device, &format!("--op {op} -s {size} -n 333 -t 32 --verify"))["results"][0];
+            assert_eq!(result["verified_bytes"], 333 * size, "{op} on {device}");
+            let bits = number(&result["gbit_per_s"]) * 1e9 * number(&result["seconds"]);
+            assert!((bits / (333 * size * 8) as f64 - 1.0).abs() < 1e-9, "{result}");
+            assert!(number(&result["server"]["counters"]["packets_received"]) >= 333.0);
+        }
+    }
+}
+
+#[test]
+fn bw_delivers_exactly_what_was_asked_for_whatever_the_queues() {
+    let cases = [
+        ("-q 3 -b", 600),
+        ("-q 3 --srq -r 8", 300),
+        ("-q 2 -R", 200),
+        ("-t 7 -l 3 -Q 5", 100),
+        ("-t 1 -r 1", 100),
+        ("-I 200 -m 256", 100),
+        ("-e", 100),
+        ("--op read -o 1", 100),
+        ("--op write -b -t 8", 200),
+    ];
+    for (options, messages) in cases {
+        let result = &measure("bw", &udp(), &format!("-s 200 -n 100 --verify {options}"))["results"][0];
+        assert_eq!(
+            (&result["messages"], &result["verified_bytes"]),
+            (&messages.into(), &(messages * 200).into()),
+            "{options}"
+        );
+    }
+}
+
+#[test]
+fn unreliable_messages_either_arrive_or_count_as_lost() {
+    for (command, options) in
+        [("bw", "-c uc"), ("bw", "-c uc --op write"), ("bw", "-c UD --verify"), ("lat", "-c ud --verify")]
+    {
+        let result = &measure(command, &udp(), &format!("-s 100 -n 50 {options}"))["results"][0];
+        assert_eq!(number(&result["messages"]) + number(&result["lost"]), 50.0, "{command} {options}");
+    }
+}
+
+#[test]
+fn each_size_gets_one_result_and_a_timed_run_lasts() {
+    let document = measure("bw", &udp(), "-s 0,1,4K -D 0.01");
+    let results = document["results"].as_array().unwrap();
+    assert_eq!(results.iter().map(|result| number(&result["size"])).collect::<Vec<_>>(), [0.0, 1.0, 4096.0]);
+    assert!(results.iter().all(|result| number(&result["seconds"]) >= 0.01));
+}
+
+#[test]
+fn paced_probes_start_on_schedule_beside_a_load() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let options = format!("-n 20 --rate 1000 --load 4K --samples {}", file.path().display());
+    let document = measure("lat", &udp(), &options);
+    assert!(number(&document["clock"]["read_ns"]) > 0.0);
+    assert!(number(&document["results"][0]["load_gbit_per_s"]) > 0.0);
+
+    let text = std::fs::read_to_string(file.path()).unwrap();
+    let rows = text.strip_prefix("size,start_ns,rtt_ns\n").unwrap().lines();
+    let rows: Vec<Vec<u64>> =
+        rows.map(|row| row.split(',').map(|cell| cell.parse().unwrap()).collect()).collect();
+    let offsets: Vec<_> = rows.iter().map(|row| row[1] - rows[0][1]).collect();
+    assert_eq!(offsets, (0..20).map(|index| index * 1_000_000).collect::<Vec<_>>());
+    assert_eq!(
+        rows.iter().map(|row| row[2] as f64).reduce(f64::max),
+        document["results"][0]["rtt_ns"]["max"].as_f64()
+    );
+}
+
+#[test]
+fn the_table_says_round_trip_and_the_capture_holds_the_probes() {
+    let (file, device) = (tempfile::NamedTempFile::new().unwrap(), udp());
+    let path = file.path().display();
+    let server = Server::start(&format!("lat -d {device}"));
+    let client = Ending::of(server.client(&format!("lat -d {device} -n 25 -e --warmup 0 -H --pcap {path}")));
+    assert_eq!((client.status, server.end().status), (Some(0), Some(0)), "{client:?}");
+    for words in ["µs round trip", "█", "CLOCK_MONOTONIC", "Server counters: "] {
+        assert!(client.output.contains(words), "{words:?} is not in {}", client.output);
+    }
+    let rdma = &Ending::of(adverb(&format!("analyze {path} --json"))).document()["rdma"];
+    const SEND_ONLY: &str = "4";
+    assert_eq!(number(&rdma["opcodes"][SEND_ONLY]) - number(&rdma["retransmitted"]), 50.0);
+}
+
+#[test]
+fn compare_between_hosts_goes_on_past_what_cannot_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let server = Server::start(&format!("compare --serve --listen {} -d verbs:absent", address()));
+    let options = "-d udp -d shm -d verbs -D 0.005 --repeats 2 --skip sweeps,tools,streams --json";
+    let client = Ending::of(server.client(&format!("compare {options} --out {}", folder.path().display())));
+    client.failed(1, "the shm device could not be measured");
+    assert_eq!(server.end().status, Some(0));
+    assert_eq!(std::fs::read_to_string(folder.path().join("results.json")).unwrap(), client.output);
+    assert!(
+        std::fs::read_to_string(folder.path().join("report.html")).unwrap().contains("never left this host")
+    );
+
+    let document: Value = serde_json::from_str(&client.output).unwrap();
+    let named = |list: &str, name: &str| -> Vec<_> {
+        document[list].as_array().unwrap().iter().filter(|entry| entry["name"] == name).cloned().collect()
+    };
+    for (name, results) in [("adverb udp", 6), ("TCP", 5), ("TCP spinning", 1), ("UDP sleeping", 1)] {
+        let found = named("results", name);
+        assert_eq!(found.len(), results, "{name}: {}", document["skipped"]);
+        assert!(found.iter().all(|result| result["repeats"].as_array().unwrap().len() == 2));
+    }
+    assert_eq!([named("skipped", "adverb shm").len(), named("skipped", "adverb verbs").len()], [1, 1]);
+    assert!(number(&document["capture"]["rdma"]["packets"]) >= 200.0);
+}
+
+#[test]
+fn manual_pages_and_completions_cover_the_public_commands() {
+    let folder = tempfile::tempdir().unwrap();
+    assert_eq!(Ending::of(adverb(&format!("generate {}", folder.path().display()))).status, Some(0));
+    let read = |name: &str| std::fs::read_to_string(folder.path().join(name)).unwrap();
+    assert!(
+        read("man/man1/adverb-lat.1").contains("histogram") && read("man/man1/adverb.1").contains("compare")
+    );
+    for script in [
+        "bash-completion/completions/adverb",
+        "zsh/site-functions/_adverb",
+        "fish/vendor_completions.d/adverb.fish",
+    ] {
+        assert!(read(script).contains("compare-swap") && !read(script).contains("study-partner"), "{script}");
+    }
+}
