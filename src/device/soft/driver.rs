@@ -1,23 +1,20 @@
 //! Who runs the engine, and when.
 //!
-//! Whoever wins the claim runs it: normally the program's own thread, inside a post or a poll. A poster that loses
-//! leaves a note, and the holder sends on its behalf before it goes, so no request is stranded and nobody waits.
+//! Whoever wins the claim runs it: normally the program's own thread, inside a post or a poll. A post goes out at
+//! once unless the program is posting many in a row; those are held back for a batch.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::thread;
 use std::time::Duration;
-
-use crossbeam_utils::CachePadded;
 
 use super::engine::{Acks, Engine, Flush};
 use super::numbering;
 use super::summons::Summons;
 use crate::device::signal::Signal;
 use crate::error::Result;
-use crate::queue::{Claim, Claimed, ReadySet};
-use crate::transport::NEVER;
+use crate::queue::{Claimed, Handover, Watch};
 
 /// After a poll, this many posts go out at once: enough for the usual data, flag and doorbell.
 const EAGER_POSTS: u32 = 4;
@@ -28,17 +25,6 @@ const BATCH_WEIGHT: u32 = 64 * 1024;
 const REQUEST_WEIGHT: u32 = 2048;
 /// A poller that loses this often in a row probably shares its core with the holder, and lets it run.
 const LOSSES_BEFORE_YIELDING: u32 = 64;
-
-/// What the progress thread is waiting for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Watch {
-    /// Its next tick, because the program is polling.
-    Clock,
-    /// Packets, or its next tick.
-    Link,
-    /// Packets, with no tick: it has to be woken for anything else.
-    Parked,
-}
 
 /// Hints about the program's habits. Races between threads only blur them.
 #[derive(Default)]
@@ -51,12 +37,10 @@ struct Habits {
 }
 
 pub struct Driver {
-    engine: CachePadded<Claim<Engine>>,
-    ready: ReadySet,
+    handover: Handover<Engine>,
     habits: Habits,
     /// There is a progress thread, so work may be left for later.
     has_stand_in: bool,
-    watch: AtomicU8,
     /// Wakes the progress thread.
     pub alarm: Signal,
     pub summons: Arc<Summons>,
@@ -66,11 +50,9 @@ impl Driver {
     pub fn new(engine: Engine, has_stand_in: bool) -> Result<Self> {
         Ok(Self {
             summons: engine.core.summons.clone(),
-            engine: CachePadded::new(Claim::new(engine)),
-            ready: ReadySet::new(numbering::TABLE_LEN),
+            handover: Handover::new(engine, numbering::TABLE_LEN),
             habits: Habits::default(),
             has_stand_in,
-            watch: AtomicU8::new(Watch::Clock as u8),
             alarm: Signal::new()?,
         })
     }
@@ -91,8 +73,7 @@ impl Driver {
             habits.held_weight.load(Relaxed).saturating_add(bytes).saturating_add(requests * REQUEST_WEIGHT);
         habits.held_weight.store(if weight < BATCH_WEIGHT { weight } else { 0 }, Relaxed);
         if weight < BATCH_WEIGHT {
-            self.ready.mark(index);
-            self.unpark();
+            self.wake_if(self.handover.hold_back(index));
         } else {
             self.send(index, Flush::FullBatches);
         }
@@ -101,16 +82,12 @@ impl Driver {
     /// Gives the queue pair at `index` a turn, on this thread or on the one that holds the claim.
     #[inline]
     pub fn send(&self, index: u32, flush: Flush) {
-        let claimed = self.engine.try_take().map(|mut engine| {
+        let claimed = self.handover.claim.try_take().map(|mut engine| {
             engine.core.activate(index);
             engine
         });
-        let claimed = claimed.or_else(|| {
-            self.ready.mark(index);
-            self.engine.take_or_leave_note()
-        });
-        if let Some(mut engine) = claimed {
-            engine.send(&self.ready, flush);
+        if let Some(mut engine) = claimed.or_else(|| self.handover.mark_and_take(index)) {
+            engine.send(&self.handover.ready, flush);
             self.leave(engine);
         }
     }
@@ -120,10 +97,10 @@ impl Driver {
     pub fn poll(&self) {
         let habits = &self.habits;
         habits.polled.store(true, Relaxed);
-        let Some(mut engine) = self.engine.try_take() else { return self.lose() };
+        let Some(mut engine) = self.handover.claim.try_take() else { return self.lose() };
         habits.losses.store(0, Relaxed);
         self.end_burst();
-        engine.run(&self.ready, if self.has_stand_in { Acks::MayWait } else { Acks::AtOnce });
+        engine.run(&self.handover.ready, if self.has_stand_in { Acks::MayWait } else { Acks::AtOnce });
         self.leave(engine);
     }
 
@@ -147,45 +124,33 @@ impl Driver {
     /// Waits for the claim and applies `change`. What was posted before goes out first.
     pub fn control<R>(&self, change: impl FnOnce(&mut Engine) -> R) -> R {
         let mut pauses = 0;
-        let mut engine = self.engine.wait(|| {
+        let mut engine = self.handover.claim.wait(|| {
             pauses += 1;
             // Yielding alone would never let a holder of lower priority run.
             if pauses < 100 { thread::yield_now() } else { thread::sleep(Duration::from_micros(50)) }
         });
-        engine.send(&self.ready, Flush::All);
+        engine.send(&self.handover.ready, Flush::All);
         let result = change(&mut engine);
-        engine.send(&self.ready, Flush::All);
+        engine.send(&self.handover.ready, Flush::All);
         self.leave(engine);
         result
     }
 
-    /// Releases the claim, after serving those who left a note.
     #[inline]
-    fn leave<'a>(&'a self, mut engine: Claimed<'a, Engine>) {
-        loop {
-            if self.watch.load(Relaxed) == Watch::Parked as u8 && engine.next_deadline() != NEVER {
-                self.unpark();
-            }
-            let Some(again) = engine.release().then(|| self.engine.take_or_leave_note()).flatten() else {
-                return;
-            };
-            engine = again;
-            engine.send(&self.ready, Flush::All);
-        }
+    fn leave<'a>(&'a self, engine: Claimed<'a, Engine>) {
+        self.wake_if(self.handover.leave(engine));
     }
 
     #[inline]
-    fn unpark(&self) {
-        self.wake_from(Watch::Parked);
+    fn wake_if(&self, needed: bool) {
+        if needed {
+            self.alarm.raise();
+        }
     }
 
     /// Wakes the progress thread if it is waiting in this way.
-    #[inline]
     pub fn wake_from(&self, watch: Watch) {
-        if self.watch.load(SeqCst) == watch as u8 && self.watch.swap(Watch::Link as u8, SeqCst) == watch as u8
-        {
-            self.alarm.raise();
-        }
+        self.wake_if(self.handover.rouse(watch));
     }
 
     /// Whether the program has polled since the last call.
@@ -194,21 +159,17 @@ impl Driver {
     }
 
     pub fn set_watch(&self, watch: Watch) {
-        self.watch.store(watch as u8, SeqCst);
+        self.handover.set_watch(watch);
     }
 
     /// One round on the progress thread, which will then wait as `watch` says. `None` if the claim is taken.
     pub fn stand_in(&self, watch: Watch) -> Option<Round> {
         self.set_watch(Watch::Link);
-        let mut engine = self.engine.try_take()?;
+        let mut engine = self.handover.claim.try_take()?;
         self.end_burst();
-        let received = engine.run(&self.ready, Acks::Overdue);
-        let mut deadline = if received || !engine.prepare_to_sleep() { 0 } else { engine.next_deadline() };
-        // A poster marks and then looks at `watch`; this sets `watch` and then looks for marks. One sees the other.
-        self.set_watch(watch);
-        if engine.release() || !self.ready.is_empty() {
-            deadline = 0;
-        }
+        let received = engine.run(&self.handover.ready, Acks::Overdue);
+        let deadline = if received || !engine.prepare_to_sleep() { 0 } else { engine.next_deadline() };
+        let deadline = if self.handover.may_wait(engine, watch) { deadline } else { 0 };
         Some(Round { received, deadline })
     }
 }

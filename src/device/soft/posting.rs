@@ -46,7 +46,7 @@ pub struct Destination {
 pub struct SendQueue {
     requests: Producer<PostedSend>,
     /// UD only: each request's path, at the same index.
-    paths: Option<Producer<Path>>,
+    paths: Option<Box<Producer<Path>>>,
     qp_type: QpType,
     max_sges: u32,
     max_inline: u32,
@@ -69,7 +69,16 @@ impl SendQueue {
         let forced_flags = if config.signal_all { SendFlags::SIGNALED } else { SendFlags::empty() };
         let (qp_type, max_sges, max_inline) = (config.qp_type, config.max_send_sges, config.max_inline);
         Ok((
-            Self { requests, paths, qp_type, max_sges, max_inline, mtu, forced_flags, device },
+            Self {
+                requests,
+                paths: paths.map(Box::new),
+                qp_type,
+                max_sges,
+                max_inline,
+                mtu,
+                forced_flags,
+                device,
+            },
             posted,
             posted_paths,
         ))

@@ -12,11 +12,12 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::driver::{Driver, Watch};
+use super::driver::Driver;
 use crate::clock;
 use crate::error::{Error, Result};
 use crate::link::Control;
 use crate::options::Options;
+use crate::queue::Watch;
 use crate::transport::NEVER;
 
 /// A program that polls and then spins on memory needs the thread again and again. Each time that it is needed

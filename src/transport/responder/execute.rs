@@ -179,7 +179,7 @@ impl Executor {
         }
         if operation == Operation::ReadRequest {
             authorise(parameters, host, range, Access::REMOTE_READ)?;
-            return Ok(Content::Read { rest: *range, starts: true });
+            return Ok(Content::Read(*range));
         }
         authorise(parameters, host, range, Access::REMOTE_ATOMIC)?;
         let update = |old: u64| match operation {

@@ -167,7 +167,7 @@ impl Responder {
                 let allowed =
                     was_asked && execute::authorise(parameters, host, &range, Access::REMOTE_READ).is_ok();
                 common.counters.dropped_access += u64::from(!allowed);
-                allowed.then_some(Content::Read { rest: range, starts: true })
+                allowed.then_some(Content::Read(range))
             }
             Operation::CompareSwap | Operation::FetchAdd => self.answers.result_of(psn).map(Content::Atomic),
             _ => {

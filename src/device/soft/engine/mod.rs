@@ -21,8 +21,8 @@ use super::links::{AnyLink, with_link};
 use crate::clock;
 use crate::device::signal::Signal;
 use crate::link::Link;
-use crate::queue::ReadySet;
-use crate::transport::Load;
+use crate::queue::{ReadySet, Served};
+use crate::transport::{Load, NEVER};
 use crate::types::Counters;
 
 /// While packets keep coming, timers wait up to this many rounds: what they wait for may be among those packets.
@@ -133,5 +133,15 @@ impl Engine {
         let mut total = with_link!(&self.link, |link| link.counters());
         total += &self.core.counters();
         total
+    }
+}
+
+impl Served for Engine {
+    fn serve(&mut self, ready: &ReadySet) {
+        self.send(ready, Flush::All);
+    }
+
+    fn has_deadline(&self) -> bool {
+        self.next_deadline() != NEVER
     }
 }

@@ -66,7 +66,7 @@ pub struct TakenList {
 pub struct Ends {
     pub(super) sends: Consumer<PostedSend>,
     /// UD only: each request's path, at the same index.
-    pub(super) paths: Option<Consumer<Path>>,
+    pub(super) paths: Option<Box<Consumer<Path>>>,
     pub(super) receives: ReceiveSource,
     pub(super) taken: TakenList,
     pub(super) send_cq: usize,
@@ -90,7 +90,18 @@ impl Ends {
     ) -> Self {
         let taken =
             TakenList { tail: vec![0; max_recv_sges as usize * SGE_LEN].into(), sge_count: 0, domain };
-        Self { sends, paths, receives, taken, send_cq, recv_cq, domain, context, qpn: 0, path: None }
+        Self {
+            sends,
+            paths: paths.map(Box::new),
+            receives,
+            taken,
+            send_cq,
+            recv_cq,
+            domain,
+            context,
+            qpn: 0,
+            path: None,
+        }
     }
 
     /// Frees the oldest send request's slot.
