@@ -13,9 +13,12 @@ fn ten_thousand_idle_queue_pairs_take_at_most_2_kib_each() {
     let _turn = alone();
     let hosts = Host::pair(LINKS[0]);
     let cqs = hosts.each_ref().map(Host::cq);
-    // One slot in each ring, which is counted against the queue pair.
-    let mut config = QpConfig::default();
-    (config.send_depth, config.recv_depth, config.max_inline) = (1, 1, 0);
+    let with_depth = |depth| {
+        let mut config = QpConfig::default();
+        (config.send_depth, config.recv_depth) = (depth, depth);
+        config
+    };
+    let config = with_depth(1);
     let mut pairs: Vec<[QueuePair; 2]> = Vec::with_capacity(PAIRS);
     let (_, bytes) = heap::measure(|| {
         for _ in 0..PAIRS {
@@ -24,10 +27,13 @@ fn ten_thousand_idle_queue_pairs_take_at_most_2_kib_each() {
             pairs.push([a, b]);
         }
     });
-    // With its two ends, and the cache lines that keep its indices apart.
-    let mut empty_ring = None;
-    let (_, ring) = heap::measure(|| empty_ring = Some(Box::new(adverb::queue::ring::<u8>(1, 0))));
-    let each = bytes as usize / (2 * PAIRS) + size_of::<QueuePair>() - 2 * ring as usize;
+    // Each of its two rings is a slot, two ends, and the cache lines that keep its indices apart.
+    let (mut ring, mut qps) = (None, Vec::with_capacity(2));
+    let (_, frame) = heap::measure(|| ring = Some(Box::new(adverb::queue::ring::<u8>(1, 0))));
+    let [shallow, deeper] =
+        [1, 2].map(|depth| heap::measure(|| qps.push(hosts[0].pd.create_qp(&with_depth(depth), &cqs[0]))).1);
+    let rings = (2 * frame + deeper - shallow) as usize;
+    let each = bytes as usize / (2 * PAIRS) + size_of::<QueuePair>() - rings;
     println!("{each} bytes for each queue pair beyond its rings");
     assert!(each <= 2048, "{each}");
 
