@@ -14,6 +14,7 @@ mod analyze;
 mod bw;
 mod compare;
 mod generate;
+mod info;
 mod lat;
 mod report;
 mod run;
@@ -66,6 +67,7 @@ subcommands! {
     Report => report,
 
     // The host, and other programs
+    Info => info,
     Run => run,
 
     // For our own scripts and processes

@@ -12,7 +12,7 @@ use crate::options::DeviceName;
 use crate::types::ListedDevice;
 
 /// `auto` takes both kinds' options and passes over the other kind's, so that one line serves unlike hosts.
-const VERBS_OPTIONS: [&str; 4] = ["gid_index", "sl", "pkey", "traffic_class"];
+const VERBS_OPTIONS: [&str; 5] = ["gid_index", "sl", "pkey", "router_lid", "traffic_class"];
 #[cfg(feature = "verbs")]
 const UDP_OPTIONS: [&str; 2] = ["gso", "buffer"];
 

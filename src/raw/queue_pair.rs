@@ -35,7 +35,10 @@ impl QueuePair {
         let limits = &pd.device.info().limits;
         within("send_depth", config.send_depth, "max_queue_depth", limits.max_queue_depth)?;
         within("max_send_sges", config.max_send_sges, "max_sges", limits.max_sges)?;
-        within("max_inline", config.max_inline, "max_inline", limits.max_inline)?;
+        // The default must suit every device.
+        let modest = config.max_inline <= QpConfig::default().max_inline;
+        let max_inline = if modest { config.max_inline.min(limits.max_inline) } else { config.max_inline };
+        within("max_inline", max_inline, "max_inline", limits.max_inline)?;
         if queues.srq.is_none() {
             within("recv_depth", config.recv_depth, "max_queue_depth", limits.max_queue_depth)?;
             within("max_recv_sges", config.max_recv_sges, "max_sges", limits.max_sges)?;
@@ -45,7 +48,7 @@ impl QueuePair {
             check_mtu(config.mtu)?;
         }
         let read_depth = config.read_depth.min(limits.max_read_depth.try_into().unwrap_or(u8::MAX));
-        let config = QpConfig { read_depth, ..*config };
+        let config = QpConfig { read_depth, max_inline, ..*config };
         let inner = dispatch!(ProtectionDomain, &pd.inner, |pd| {
             let srq = queues.srq.map(|srq| srq.0.alike()).transpose()?;
             pd.create_qp(&config, queues.send_cq.0.alike()?, queues.recv_cq.0.alike()?, srq)?.into()

@@ -102,7 +102,7 @@ pub struct QpConfig {
     pub max_send_sges: u32,
     /// Entries in a receive's list. Default 1.
     pub max_recv_sges: u32,
-    /// Bytes in an inline send. Default 64.
+    /// Bytes in an inline send. Default 64; up to that, it is lowered to the device's limit.
     pub max_inline: u32,
     /// Treat every send request as signalled.
     pub signal_all: bool,

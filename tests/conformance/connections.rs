@@ -17,7 +17,7 @@ cases! {
     a_port_that_nobody_listens_on_refuses [CONNECTION_MANAGER],
     a_request_that_is_not_answered_times_out [CONNECTION_MANAGER],
     a_port_has_one_listener [CONNECTION_MANAGER],
-    an_old_connection_lets_go_of_a_reset_queue_pair [CONNECTION_MANAGER, NAKS],
+    an_old_connection_lets_go_of_a_reset_queue_pair [CONNECTION_MANAGER, ENDPOINTS],
     a_datagram_queue_pair_is_looked_up [CONNECTION_MANAGER, UD],
 }
 
@@ -72,7 +72,7 @@ fn a_connection_carries_private_data_and_every_operation(hosts: &Hosts<'_>) {
         transfer(&a, &b, op, &[1, 20_000]);
         transfer(&b, &a, op, &[5000]);
     }
-    assert_eq!([near, far].map(|end| end.next_event().unwrap()), [None; 2]);
+    assert_eq!([&near, &far].map(|end| end.next_event().unwrap()), [None; 2]);
 }
 
 fn read_depths_are_agreed(hosts: &Hosts<'_>) {
@@ -167,7 +167,7 @@ fn an_old_connection_lets_go_of_a_reset_queue_pair(hosts: &Hosts<'_>) {
     let ([a, b], [_, next]) = (sides(hosts), sides(hosts));
     let old = connect(hosts, &a, &b);
     a.qp.modify(&QpState::Reset.into()).unwrap();
-    let _new = connect(hosts, &a, &next);
+    let (a, next) = hosts.join(a, next);
     drop(old);
     hosts.a.settle();
     a.ping(&next);

@@ -1,8 +1,10 @@
 //! Each way in which a request can fail gives its status, touches no memory, and flushes what follows.
 
+use adverb::raw::CompletionQueue;
 use adverb::{Access, Op, QpConfig, QpState, Status};
 
 use crate::buffer::Buffer;
+use crate::deviations::blurs_local_faults;
 use crate::rig::{Hosts, Needs, Side, poll, with};
 use crate::work::Work;
 
@@ -20,7 +22,8 @@ cases! {
     a_late_receive_is_waited_for [NAKS],
     a_missing_receive_exhausts_rnr_retries [NAKS],
     a_dead_peer_exhausts_retries [NAKS],
-    a_failure_spares_earlier_requests_and_flushes_later_ones [NAKS],
+    a_remote_fault_spares_earlier_requests [NAKS],
+    a_local_fault_spares_earlier_requests [NAKS],
 }
 
 /// Several packets at any MTU, so that a check of the first alone would let some through.
@@ -34,6 +37,13 @@ fn one_sided(hosts: &Hosts<'_>) -> Vec<(Op, usize, Access)> {
 
 fn await_error_state(side: &Side<'_>) {
     side.host.until("the error state", || (side.qp.state().unwrap() == QpState::Error).then_some(()));
+}
+
+#[track_caller]
+fn assert_local_fault(side: &Side<'_>, cq: &CompletionQueue, id: u64) {
+    let failed = side.host.next(cq);
+    let blurred = blurs_local_faults(side.host.info()) && failed.status != Status::SUCCESS;
+    assert!(failed.id == id && (failed.status == Status::LOCAL_PROTECTION || blurred), "{failed:?}");
 }
 
 /// Runs a one-sided request that the responder must refuse, once `aim` has aimed it.
@@ -139,7 +149,7 @@ fn a_wrong_local_key_or_range(hosts: &Hosts<'_>) {
             b.expect(1, remote.whole());
             // Unsignalled: a failure is reported all the same.
             a.post(Work::new(op, sge).at(&remote, 0).id(5).signaled(false));
-            a.send_ends(5, Status::LOCAL_PROTECTION);
+            assert_local_fault(&a, &a.send_cq, 5);
             await_error_state(&a);
             assert!(poll(&b.recv_cq).is_none_or(|completion| completion.status != Status::SUCCESS));
         }
@@ -183,7 +193,7 @@ fn a_receive_with_a_wrong_key(hosts: &Hosts<'_>) {
     let (from, to) = (hosts.a.buffer(100).filled(1), Buffer::new(&hosts.b.pd, 100, Access::empty()));
     b.expect(1, to.whole());
     a.post(Work::send(from.whole()));
-    b.receive_ends(1, Status::LOCAL_PROTECTION);
+    assert_local_fault(&b, &b.recv_cq, 1);
     a.send_ends(0, Status::REMOTE_OPERATION);
     to.assert_untouched();
 }
@@ -225,22 +235,28 @@ fn a_dead_peer_exhausts_retries(hosts: &Hosts<'_>) {
     }
 }
 
-fn a_failure_spares_earlier_requests_and_flushes_later_ones(hosts: &Hosts<'_>) {
-    for (local_fault, status) in [(false, Status::REMOTE_ACCESS), (true, Status::LOCAL_PROTECTION)] {
-        let (a, _b) = hosts.pair();
-        let (from, to) = (hosts.a.buffer(700).filled(1), hosts.b.buffer(700));
-        let write = |i: usize| Work::new(Op::WRITE, from.sge(100 * i, 100)).at(&to, 100 * i).id(i);
-        let mut batch: Vec<_> = (0..7).map(write).collect();
-        batch[3] = if local_fault {
-            Work::new(Op::WRITE, from.sge(700, 100)).at(&to, 300).id(3)
-        } else {
-            write(3).at(&to, 700)
-        };
-        a.try_post(&batch).unwrap();
-        (0..3).for_each(|i| _ = a.sent(i));
-        a.send_ends(3, status);
-        (4..7).for_each(|i| _ = a.send_ends(i, Status::FLUSHED));
-        a.assert_quiet();
-        to.assert_holds_only(0, &from.read(0, 300), "only what came before the failure");
-    }
+fn a_remote_fault_spares_earlier_requests(hosts: &Hosts<'_>) {
+    fail_in_mid_batch(hosts, Status::REMOTE_ACCESS);
+}
+
+fn a_local_fault_spares_earlier_requests(hosts: &Hosts<'_>) {
+    fail_in_mid_batch(hosts, Status::LOCAL_PROTECTION);
+}
+
+fn fail_in_mid_batch(hosts: &Hosts<'_>, status: Status) {
+    let (a, _b) = hosts.pair();
+    let (from, to) = (hosts.a.buffer(700).filled(1), hosts.b.buffer(700));
+    let write = |i: usize| Work::new(Op::WRITE, from.sge(100 * i, 100)).at(&to, 100 * i).id(i);
+    let mut batch: Vec<_> = (0..7).map(write).collect();
+    batch[3] = if status == Status::LOCAL_PROTECTION {
+        Work::new(Op::WRITE, from.sge(700, 100)).at(&to, 300).id(3)
+    } else {
+        write(3).at(&to, 700)
+    };
+    a.try_post(&batch).unwrap();
+    (0..3).for_each(|i| _ = a.sent(i));
+    a.send_ends(3, status);
+    (4..7).for_each(|i| _ = a.send_ends(i, Status::FLUSHED));
+    a.assert_quiet();
+    to.assert_holds_only(0, &from.read(0, 300), "only what came before the failure");
 }

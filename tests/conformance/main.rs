@@ -18,6 +18,7 @@ macro_rules! cases {
 }
 
 mod buffer;
+mod deviations;
 mod rig;
 mod targets;
 mod work;
@@ -70,6 +71,11 @@ fn trial(target: Arc<Target>, case: Case) -> Trial {
         if !lacking.is_empty() {
             let names: Vec<_> = lacking.iter_names().map(|(name, _)| name).collect();
             return Ok(Completion::ignored_with(format!("needs {}", names.join(", "))));
+        }
+        if let Some(reason) =
+            [&hosts.a, &hosts.b].iter().find_map(|host| deviations::excuse(host.info(), case.name))
+        {
+            return Ok(Completion::ignored_with(reason));
         }
         (case.run)(&hosts);
         Ok(Completion::Completed)

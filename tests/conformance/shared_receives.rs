@@ -128,6 +128,8 @@ fn a_full_queue_and_a_private_receive_are_refused(hosts: &Hosts<'_>) {
     assert_eq!(offer(&srq, 1, &too_many).unwrap_err().error.errno(), libc::EINVAL);
     assert!(srq.config().depth >= 5);
     (0..srq.config().depth).for_each(|_| offer(&srq, 1, &[to.whole()]).unwrap());
-    assert_eq!(offer(&srq, 1, &[to.whole()]).unwrap_err().error.errno(), libc::ENOMEM);
+    // It may hold more than it promised, up to the next power of two.
+    let refusal = (0..4).find_map(|_| offer(&srq, 1, &[to.whole()]).err());
+    assert_eq!(refusal.map(|refusal| refusal.error.errno()), Some(libc::ENOMEM));
     assert_eq!(srq.arm_limit(srq.config().depth + 1).unwrap_err().errno(), libc::EINVAL);
 }

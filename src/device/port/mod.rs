@@ -190,8 +190,8 @@ impl Port {
         preferred.map_or(default, |address| self.best_gid(Some(address)))
     }
 
-    /// How packets from `source` are addressed to `peer`.
-    pub fn path(&self, source: &GidEntry, peer: &Address) -> Result<Path> {
+    /// How packets from `source` are addressed to `peer`. Other InfiniBand subnets are behind `router_lid`.
+    pub fn path(&self, source: &GidEntry, peer: &Address, router_lid: Option<u16>) -> Result<Path> {
         let unreachable = |why: String| {
             Err(Error::new(libc::ENETUNREACH, format!("{} cannot reach {}: {why}", self.name(), peer.gid)))
         };
@@ -201,7 +201,12 @@ impl Port {
             }
             // A datagram without a header leaves only its sender's LID to answer to.
             let routed = peer.gid != Gid::default() && peer.gid.0[..8] != source.gid.0[..8];
-            return Ok(Path { lid: peer.lid, hop_limit: (routed || self.needs_grh).then_some(HOP_LIMIT) });
+            let Some(lid) = (if routed { router_lid } else { Some(peer.lid) }) else {
+                return unreachable(
+                    "it is in another subnet; give the option router_lid=, or connect by IP address".into(),
+                );
+            };
+            return Ok(Path { lid, hop_limit: (routed || self.needs_grh).then_some(HOP_LIMIT) });
         }
         if peer.lid != 0 {
             return unreachable("the peer is on InfiniBand, and this port is on Ethernet".into());

@@ -79,7 +79,7 @@ fn a_nic_with_only_roce_v1_uses_it_and_stays_on_the_link() {
     let old = port("mlx4_0", Fabric::Roce, 40, &[("fe80::1", RoceV1), ("192.0.2.1", RoceV1)]);
     let source = old.best_gid(None);
     assert_eq!(source.index, 1);
-    assert_eq!(old.path(source, &peer("192.0.2.2", 0)), Ok(Path { lid: 0, hop_limit: Some(1) }));
+    assert_eq!(old.path(source, &peer("192.0.2.2", 0), None), Ok(Path { lid: 0, hop_limit: Some(1) }));
 }
 
 #[test]
@@ -139,17 +139,18 @@ fn each_peer_is_reached_from_a_gid_like_its_own() {
 
 #[test]
 fn infiniband_adds_a_route_header_only_where_it_must() {
-    let path = |port: Port, gid| port.path(&port.gids[0], &peer(gid, 9)).unwrap();
+    let path = |port: Port, gid| port.path(&port.gids[0], &peer(gid, 9), Some(3)).unwrap();
     assert_eq!(path(infiniband(), "fe80::2:c903:9:9"), Path { lid: 9, hop_limit: None });
     assert_eq!(path(infiniband(), "::"), Path { lid: 9, hop_limit: None });
-    assert_eq!(path(infiniband(), "fec0:0:0:1:2:c903:9:9"), Path { lid: 9, hop_limit: Some(64) });
+    assert_eq!(path(infiniband(), "fec0:0:0:1:2:c903:9:9"), Path { lid: 3, hop_limit: Some(64) });
     assert_eq!(path(Port { needs_grh: true, ..infiniband() }, "fe80::2:c903:9:9").hop_limit, Some(64));
 }
 
 #[test]
 fn a_peer_that_cannot_be_reached_is_refused_with_the_reason() {
-    let refusal = |port: Port, peer| port.path(port.best_gid(None), &peer).unwrap_err().to_string();
+    let refusal = |port: Port, peer| port.path(port.best_gid(None), &peer, None).unwrap_err().to_string();
     assert!(refusal(infiniband(), peer("192.0.2.2", 0)).contains("not on InfiniBand"));
+    assert!(refusal(infiniband(), peer("fec0:0:0:1::2", 9)).contains("router_lid="));
     assert!(refusal(roce(), peer("fe80::2", 9)).contains("is on InfiniBand"));
     assert!(refusal(roce(), peer("2001:db8::2", 0)).contains("other IP version"));
     assert!(refusal(roce(), Address { udp_port: 24792, ..peer("192.0.2.2", 0) }).contains("port 24792"));

@@ -12,7 +12,7 @@ use crate::types::{Address, GidEntry};
 
 /// How packets from `source` reach `peer`.
 pub fn vector(device: &Device, source: &GidEntry, peer: &Address) -> Result<ibv_ah_attr> {
-    let path = device.port.path(source, peer)?;
+    let path = device.port.path(source, peer, device.settings.router_lid)?;
     Ok(ibv_ah_attr {
         grh: ibv_global_route {
             dgid: ibv_gid { raw: peer.gid.0 },

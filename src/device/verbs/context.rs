@@ -151,13 +151,14 @@ impl Context {
                 let mut wish =
                     ibv_qp_init_attr { send_cq: cq.as_ptr(), recv_cq: cq.as_ptr(), cap, qp_type, ..zeroed() };
                 Handle::new(ibv_create_qp(pd.as_ptr(), &mut wish), ibv_destroy_qp, "create a queue pair")
-                    .map(drop)
+                    .map(|_| wish.cap.max_inline_data)
             }
         };
         create(ibv_qp_type::IBV_QPT_RC, 0)?;
+        // Some drivers accept any size, and grant less.
+        let is_granted = |size| create(ibv_qp_type::IBV_QPT_RC, size).is_ok_and(|granted| granted >= size);
         let sizes: Vec<u32> = (1..=MOST_INLINE / 4).map(|words| 4 * words).collect();
-        let max_inline =
-            4 * sizes.partition_point(|&size| create(ibv_qp_type::IBV_QPT_RC, size).is_ok()) as u32;
+        let max_inline = 4 * sizes.partition_point(|&size| is_granted(size)) as u32;
 
         let mut capabilities = Capabilities::empty();
         capabilities.set(Capabilities::ENDPOINTS | Capabilities::IMMEDIATE, !self.iwarp);

@@ -22,6 +22,7 @@ pub struct Settings {
     pub gid_index: Option<u8>,
     pkey: Option<u16>,
     mtu: Option<u32>,
+    pub router_lid: Option<u16>,
     pub service_level: u8,
     pub traffic_class: u8,
 }
@@ -42,6 +43,7 @@ impl Settings {
             gid_index: options.number("gid_index", 0..=255)?,
             pkey: options.take_with("pkey", "a partition key such as 0x8001", hex)?,
             mtu: options.take_with("mtu", "256, 512, 1024, 2048 or 4096", path_mtu)?,
+            router_lid: options.number("router_lid", 1..=0xbfff)?,
             service_level: options.number("sl", 0..=15)?.unwrap_or(0),
             traffic_class: options
                 .number("traffic_class", 0..=255)?

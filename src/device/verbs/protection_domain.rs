@@ -6,8 +6,11 @@ use rdma_sys::*;
 
 use super::device::Device;
 use super::handle::{Handle, blame_memlock};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::types::{Access, Capabilities};
+
+/// The vendor ID that the kernel's `siw` driver reports.
+const SOFT_IWARP: u32 = 0x62_6d74;
 
 /// A protection domain. Clones share it.
 #[derive(Clone)]
@@ -56,6 +59,11 @@ impl ProtectionDomain {
         // Drivers refuse an empty region. No key is checked for zero bytes, so none is needed.
         if length == 0 {
             return Ok(MemoryRegion { handle: None, _pd: self.clone() });
+        }
+        if address != start as u64 && self.device().context.attributes.vendor_id == SOFT_IWARP {
+            return Err(Error::unsupported(
+                "Soft-iWARP would reach the wrong pages of a region that has another address",
+            ));
         }
         let access = self.supported(access);
         // SAFETY: the caller keeps the memory, and the region keeps the domain.

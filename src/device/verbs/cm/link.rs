@@ -34,6 +34,7 @@ pub struct Link {
     /// Gone once an attempt has failed.
     id: Option<Identifier>,
     stage: Stage,
+    fabric: Fabric,
     tie: Tie,
     ours: Offer,
     /// The private data of a request that waits for its route.
@@ -50,11 +51,12 @@ pub struct Link {
 }
 
 impl Link {
-    fn new(id: Identifier, stage: Stage) -> Self {
+    fn new(id: Identifier, fabric: Fabric, stage: Stage) -> Self {
         let [local, peer] = id.addresses();
         Self {
             id: Some(id),
             stage,
+            fabric,
             tie: Tie::default(),
             ours: Offer::default(),
             outgoing: Vec::new(),
@@ -70,8 +72,8 @@ impl Link {
         }
     }
 
-    pub fn requested(id: Identifier, report: Report) -> Self {
-        let mut link = Self::new(id, Stage::Requested);
+    pub fn requested(id: Identifier, fabric: Fabric, report: Report) -> Self {
+        let mut link = Self::new(id, fabric, Stage::Requested);
         link.hear(report);
         link
     }
@@ -88,7 +90,15 @@ impl Link {
         id.propose(&ours);
         id.resolve_address(peer, timeout)?;
         let (tie, outgoing, signal) = (qp.tie(), private_data.to_vec(), Some(signal));
-        Ok(Self { tie, ours, outgoing, timeout, signal, peer, ..Self::new(id, Stage::Connecting) })
+        Ok(Self {
+            tie,
+            ours,
+            outgoing,
+            timeout,
+            signal,
+            peer,
+            ..Self::new(id, qp.device().port.fabric, Stage::Connecting)
+        })
     }
 
     pub fn accept(&mut self, qp: &QueuePair, signal: Arc<Signal>, private_data: &[u8]) -> Result<()> {
@@ -147,7 +157,13 @@ impl Link {
         let cause = || io::Error::from_raw_os_error(if status < 0 { -status } else { libc::EIO });
         match report.kind {
             RDMA_CM_EVENT_ADDR_RESOLVED => id.resolve_route(self.timeout)?,
-            RDMA_CM_EVENT_ROUTE_RESOLVED => id.connect(&self.ours, &self.outgoing)?,
+            RDMA_CM_EVENT_ROUTE_RESOLVED => match id.connect(&self.ours, &self.outgoing) {
+                // Soft-iWARP makes its TCP connection inside the call.
+                Err(error) if error.errno() == libc::ECONNREFUSED => {
+                    return Err(self.refused(RejectReason::INVALID_SERVICE));
+                }
+                outcome => outcome?,
+            },
             RDMA_CM_EVENT_CONNECT_RESPONSE => {
                 narrow(&mut self.ours, &report.offer);
                 let dropped = || {
@@ -180,10 +196,9 @@ impl Link {
             }
             RDMA_CM_EVENT_REJECTED | RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR => {
                 let reason = reject_reason(&report, self.ours.qp_type);
-                (self.reject_reason, self.private_data) =
-                    (reason.map(|reason| reason.0), report.private_data);
+                self.private_data = report.private_data;
                 return Err(match reason {
-                    Some(reason) => rejection::explain(peer, reason),
+                    Some(reason) => self.refused(reason),
                     None => Error::os(format_args!("connect to {peer}"), cause())
                         .cure("check that a program listens there on an RDMA device of the same kind"),
                 });
@@ -193,7 +208,16 @@ impl Link {
         Ok(())
     }
 
-    fn hear(&mut self, report: Report) {
+    fn refused(&mut self, reason: RejectReason) -> Error {
+        self.reject_reason = Some(reason.0);
+        rejection::explain(self.peer, reason)
+    }
+
+    fn hear(&mut self, mut report: Report) {
+        if self.fabric != Fabric::InfiniBand {
+            // There the path record holds other things in these places.
+            (report.offer.endpoint.gid, report.offer.endpoint.lid) = (self.peer.ip().into(), 0);
+        }
         (self.theirs, self.private_data) = (Some(report.offer), report.private_data);
     }
 

@@ -73,6 +73,7 @@ impl Listener {
         id.listen(config.backlog)?;
         let port = Port {
             _id: id,
+            fabric: device.port.fabric,
             signal: signal.clone(),
             backlog: config.backlog as usize,
             waiting: Default::default(),

@@ -12,6 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::super::identifier::{Channel, Identifier, Report};
 use super::link::Link;
+use crate::device::port::Fabric;
 use crate::device::signal::Signal;
 use crate::error::Result;
 use crate::threads;
@@ -20,6 +21,7 @@ use crate::threads;
 pub struct Port {
     pub _id: Identifier,
     pub signal: Arc<Signal>,
+    pub fabric: Fabric,
     pub backlog: usize,
     /// The keys of the requests that the program has not taken.
     pub waiting: VecDeque<usize>,
@@ -57,7 +59,7 @@ impl Table {
         };
         let key = self.enrol(&mut id);
         if let Some(port) = self.ports.get_mut(&report.key).filter(|port| port.waiting.len() < port.backlog) {
-            self.links.insert(key, Link::requested(id, report));
+            self.links.insert(key, Link::requested(id, port.fabric, report));
             port.waiting.push_back(key);
             port.signal.raise();
         }
