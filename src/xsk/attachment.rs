@@ -39,8 +39,11 @@ impl Attachment {
         let load =
             |stamping, device| bpf::load(&program::generate(filter, stamping, sockets.as_fd()), device);
         // Generic mode refuses a program that is bound to its device, so it has no hardware timestamps.
-        let portable = if stamping == Stamping::Off { Stamping::Off } else { Stamping::Software };
-        let portable = load(portable, None).map_err(|e| match e.raw_os_error() {
+        let portable = match stamping {
+            Stamping::Off => load(Stamping::Off, None),
+            _ => load(Stamping::Software, None).or_else(|_| load(Stamping::InHeader, None)),
+        };
+        let portable = portable.map_err(|e| match e.raw_os_error() {
             Some(libc::EINVAL) if stamping != Stamping::Off => {
                 Error::os("load the XDP program", e).cure("timestamps need Linux 6.1")
             }
@@ -131,7 +134,7 @@ fn bpf_failure(action: &str, cause: io::Error) -> Error {
             "it needs CAP_BPF outside any user namespace, a sandbox that allows bpf(), and before Linux 5.11 a high `ulimit -l`"
         }
         Some(libc::EACCES) => "before Linux 6.6 it needs CAP_PERFMON too",
-        _ => "it needs Linux 5.10 with CONFIG_BPF_SYSCALL and CONFIG_XDP_SOCKETS",
+        _ => "it needs Linux 5.9 with CONFIG_BPF_SYSCALL and CONFIG_XDP_SOCKETS",
     };
     Error::os(action, cause).cure(cure).cure("udp: needs none of that")
 }
@@ -151,7 +154,7 @@ mod tests {
 
     fn filter(vlan: u16) -> Filter {
         let addresses = ["192.0.2.1", "203.0.113.200", "2001:db8::1"].map(|ip| ip.parse().unwrap()).into();
-        Filter { addresses, port: 50000, vlan }
+        Filter { mac: [4; 6], addresses, port: 50000, vlan }
     }
 
     fn frame(destination: &str, vlan: Option<u16>) -> Vec<u8> {
@@ -168,7 +171,7 @@ mod tests {
         let sockets = bpf::create_socket_map(1).unwrap();
         let queue = Arc::new(Queue::create(0, Sizes { receive: 64, send: 0 }, false).unwrap());
         bpf::insert_socket(sockets.as_fd(), 0, queue.as_fd()).unwrap();
-        for (vlan, stamping) in [(0, Stamping::Off), (100, Stamping::Software)] {
+        for (vlan, stamping) in [(0, Stamping::Off), (100, Stamping::InHeader)] {
             let program =
                 bpf::load(&program::generate(&filter(vlan), stamping, sockets.as_fd()), None).unwrap();
             let verdict = |frame: &[u8]| bpf::test_run(program.as_fd(), frame).unwrap();
@@ -199,6 +202,7 @@ mod tests {
 
     /// veth has the function, though it never has a timestamp.
     #[test]
+    #[ignore = "some kernels refuse bpf_xdp_adjust_meta, so the xdp-guest suite runs it"]
     fn the_program_for_hardware_timestamps_passes_the_verifier_and_attaches() {
         let Some([here, _there]) = Namespace::pair(1500) else { return };
         let Ok(function) = find_timestamp_function() else {

@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::net::{IpAddr, SocketAddr};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use crate::wire::ip::{self, IPV4_LEN, IPV6_LEN, UDP_LEN};
 
@@ -111,11 +111,24 @@ impl Envelope {
         self.ip_at() + if self.is_ipv4() { IPV4_LEN } else { IPV6_LEN } + UDP_LEN
     }
 
+    /// The lengths that a frame with this envelope can have.
+    #[inline]
+    pub fn frame_lengths(&self) -> RangeInclusive<usize> {
+        // IPv4's length field counts its header too.
+        let uncounted = self.ip_at() + if self.is_ipv4() { 0 } else { IPV6_LEN };
+        self.headers_len()..=uncounted + usize::from(u16::MAX)
+    }
+
     /// Writes the headers of a datagram that fills the rest of `frame`. The UDP checksum is left out, as zero.
     ///
     /// # Panics
-    /// If `frame` is shorter than the headers.
+    /// If the length of `frame` is outside [`frame_lengths`](Self::frame_lengths).
     pub fn write(&self, frame: &mut [u8]) {
+        assert!(
+            self.frame_lengths().contains(&frame.len()),
+            "no datagram fills a frame of {} bytes",
+            frame.len()
+        );
         let (headers, payload) = frame.split_at_mut(self.headers_len());
         headers.copy_from_slice(self.headers(payload.len()).as_bytes());
     }

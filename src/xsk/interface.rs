@@ -29,6 +29,7 @@ pub struct Interface {
     pub has_program: bool,
     /// A bond, whose members would run a native program and could not redirect to its sockets.
     pub is_bond: bool,
+    pub is_virtio: bool,
     /// For a VLAN interface, its ID and its parent's index.
     pub vlan: Option<(u16, u32)>,
 }
@@ -95,6 +96,7 @@ impl Interface {
             carrier: attributes.get_carrier().is_ok_and(|carrier| carrier != 0),
             max_queues: attributes.get_num_rx_queues().unwrap_or(1),
             has_program: attributes.get_xdp().and_then(|xdp| xdp.get_attached()).is_ok_and(|mode| mode != 0),
+            is_virtio: attributes.get_parent_dev_bus_name().is_ok_and(|bus| bus == c"virtio"),
             is_bond: details.is_some_and(|details| details.get_kind().is_ok_and(|kind| kind == c"bond")),
             vlan,
             name,

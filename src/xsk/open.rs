@@ -32,6 +32,8 @@ const RELEASE_TIME: Duration = Duration::from_secs(3);
 const CARRIER_TIME: Duration = Duration::from_secs(10);
 /// The program compares with each address, and each takes a descriptor.
 const MAX_ADDRESSES: usize = 256;
+/// What the kernel adds to the MTU to see whether a frame fits one chunk: header, two tags and checksum.
+const FRAME_OVERHEAD: usize = ETHERNET_LEN + 2 * VLAN_TAG_LEN + 4;
 
 /// An open socket's parts. They are dropped in this order, so the settings are restored after the program is gone.
 pub struct Parts {
@@ -66,14 +68,24 @@ pub fn open(name: &str, config: &Config) -> Result<Parts> {
     let offloads = if config.timestamps { physical.offloads(&mut netlink) } else { Offloads::default() };
     let (stamping, nic_stamps) = choose_stamping(config, offloads, &mut settings, &mut notes);
     let vlan = interface.vlan.map(|(id, _)| id);
-    let filter = Filter { addresses, port: config.port, vlan: vlan.unwrap_or(0) };
+    let filter = Filter { mac: interface.mac, addresses, port: config.port, vlan: vlan.unwrap_or(0) };
     let mut attachment = settings
         .watching_offloads(|| Attachment::new(&mut netlink, &physical, &filter, config.mode, stamping))?;
     notes.append(&mut attachment.notes);
 
     // Attaching can change the number of queues: virtio-net adds some.
-    let count = settings.receive_queues().unwrap_or(u32::MAX).min(physical.max_queues);
-    let (receivers, binding) = bind_queues(&physical, config, &attachment, count, &mut notes)?;
+    let (receiving, sending) = settings.queues().unwrap_or((u32::MAX, u32::MAX));
+    let count = receiving.min(physical.max_queues);
+    // The kernel would bind a queue that only receives, and then never look at its TX ring.
+    if config.queue >= count.min(sending) {
+        let last = count.min(sending).saturating_sub(1);
+        return Err(Error::invalid(format!(
+            "{name} has no queue {}: its queues are 0 to {last}",
+            config.queue
+        )));
+    }
+    let stamped_for = config.timestamps.then_some(interface.mac);
+    let (receivers, binding) = bind_queues(&physical, config, &attachment, count, stamped_for, &mut notes)?;
     let sender = receivers[0].queue.clone();
     let transmitter =
         Transmitter::new(sender.clone(), binding).map_err(|e| Error::os("map AF_XDP rings", e))?;
@@ -110,8 +122,9 @@ pub fn open(name: &str, config: &Config) -> Result<Parts> {
             && offloads.tx_timestamp
             && binding.zero_copy
             && sender.tx_metadata,
-        // In copy mode the kernel computes what the NIC cannot.
-        checksum_offload: sender.tx_metadata && (offloads.tx_checksum || !binding.zero_copy),
+        // In copy mode the kernel computes what the NIC cannot, but on virtio-net it may ignore all metadata.
+        checksum_offload: sender.tx_metadata
+            && if binding.zero_copy { offloads.tx_checksum } else { !physical.is_virtio },
     };
     info.description = describe(&info, config, binding, &notes);
     let router = Arc::new(Router::new(netlink, interface, host, reserved, config.port));
@@ -192,20 +205,17 @@ fn bind_queues(
     config: &Config,
     attachment: &Attachment,
     count: u32,
+    stamped_for: Option<[u8; 6]>,
     notes: &mut Vec<String>,
 ) -> Result<(Vec<Receiver>, Binding)> {
     let name = &interface.name;
-    if config.queue >= count {
-        let message = format!("{name} has no queue {}: its queues are 0 to {}", config.queue, count - 1);
-        return Err(Error::invalid(message));
-    }
+
     let others = (0..count).filter(|&id| id != config.queue && !config.steer);
     let ring_size = config.ring_size.unwrap_or(if others.clone().count() < 8 { 1024 } else { 512 });
     let mut wanted = Binding {
         zero_copy: attachment.native && config.mode != Some(Mode::Native),
         // Generic XDP sees a sender's whole GSO batch on a virtual link. Some drivers refuse zero-copy with this.
-        multi_buffer: !attachment.native
-            || interface.mtu as usize + ETHERNET_LEN + VLAN_TAG_LEN > RECEIVE_ROOM,
+        multi_buffer: !attachment.native || interface.mtu as usize + FRAME_OVERHEAD > RECEIVE_ROOM,
         need_wakeup: config.need_wakeup,
         busy_poll: config.busy_poll,
     };
@@ -216,8 +226,8 @@ fn bind_queues(
         let short_of_memory = |error: &Error| error.errno() == libc::ENOBUFS;
         let queue =
             patiently(EXIT_TIME, short_of_memory, || Queue::create(id, sizes, sends && config.timestamps))?;
-        let receiver = Receiver::new(Arc::new(queue), config.timestamps)
-            .map_err(|e| Error::os("map AF_XDP rings", e))?;
+        let receiver =
+            Receiver::new(Arc::new(queue), stamped_for).map_err(|e| Error::os("map AF_XDP rings", e))?;
         match bind(&receiver.queue, interface, wanted, config.mode, notes) {
             Ok(binding) if sends => wanted = binding,
             Ok(_) => {}

@@ -10,14 +10,18 @@ use super::envelope::{
     ETHERNET_LEN, ETHERTYPE_AT, ETHERTYPE_IPV4, ETHERTYPE_IPV6, ETHERTYPE_VLAN, FRAGMENT_BITS, PLAIN_IPV4,
     UDP, VLAN_TAG_LEN,
 };
+use super::types::now;
 use crate::wire::ip::{IPV4_LEN, IPV6_LEN, UDP_LEN};
 
 /// What the program puts in front of a frame: the software and then the hardware timestamp.
 pub const STAMPS_LEN: usize = 16;
+/// Set in the first byte of the EtherType of a frame whose destination address is a timestamp. None of ours has it.
+const STAMPED_HEADER: u8 = 0x40;
 
 /// The datagrams to take.
 #[derive(Clone, Debug)]
 pub struct Filter {
+    pub mac: [u8; 6],
     pub addresses: Vec<IpAddr>,
     pub port: u16,
     /// The VLAN ID that a tagged frame must have, which is 0 off a VLAN. Untagged frames always qualify, because a
@@ -28,6 +32,9 @@ pub struct Filter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stamping {
     Off,
+    /// The software stamp, in the Ethernet header, for a kernel that offers no metadata area.
+    InHeader,
+    /// The software stamp, in the metadata area if the driver has one, and else as above.
     Software,
     /// Both kinds, with the BTF ID of `bpf_xdp_metadata_rx_timestamp`.
     Hardware(u32),
@@ -38,11 +45,15 @@ const MOVE: u8 = 0xbf;
 const MOVE_CONSTANT: u8 = 0xb7;
 const ADD_CONSTANT: u8 = 0x07;
 const AND_CONSTANT: u8 = 0x57;
+const OR_CONSTANT: u8 = 0x47;
+const SHIFT_RIGHT: u8 = 0x77;
 const LOAD_8: u8 = 0x71;
 const LOAD_16: u8 = 0x69;
 const LOAD_32: u8 = 0x61;
 const LOAD_64: u8 = 0x79;
 const LOAD_WIDE_CONSTANT: u8 = 0x18;
+const STORE_8: u8 = 0x73;
+const STORE_16: u8 = 0x6b;
 const STORE_64: u8 = 0x7b;
 const STORE_CONSTANT_64: u8 = 0x7a;
 const JUMP: u8 = 0x05;
@@ -54,7 +65,7 @@ const EXIT: u8 = 0x95;
 const MAP_DESCRIPTOR: u8 = 1;
 const KERNEL_FUNCTION: u8 = 2;
 
-// Helpers, fields of `struct xdp_md` and a verdict, from linux/bpf.h.
+// Helpers, fields of `struct xdp_md` and verdicts, from linux/bpf.h.
 const REDIRECT_MAP: i32 = 51;
 const XDP_ADJUST_META: i32 = 54;
 const KTIME_GET_TAI_NS: i32 = 208;
@@ -63,6 +74,7 @@ const DATA_END: i16 = 4;
 const DATA_META: i16 = 8;
 const RX_QUEUE_INDEX: i16 = 16;
 const XDP_PASS: i32 = 2;
+const XDP_REDIRECT: i32 = 4;
 
 // Registers. A call takes its arguments from 1 upwards, returns in 0, and preserves only 6 and up.
 const RESULT: u8 = 0;
@@ -82,14 +94,20 @@ pub fn generate(filter: &Filter, stamping: Stamping, sockets: BorrowedFd<'_>) ->
 
     code.place(ours);
     if stamping != Stamping::Off {
-        stamp(&mut code, stamping);
+        code.emit(CALL, 0, 0, 0, KTIME_GET_TAI_NS);
+        code.emit(MOVE, SAVED, RESULT, 0, 0);
     }
-    code.emit(LOAD_WIDE_CONSTANT, ARGUMENTS[0], MAP_DESCRIPTOR, 0, sockets.as_raw_fd());
-    code.emit(0, 0, 0, 0, 0);
-    code.emit(LOAD_32, ARGUMENTS[1], CONTEXT, RX_QUEUE_INDEX, 0);
-    // The verdict for a queue that has no socket.
-    code.emit(MOVE_CONSTANT, ARGUMENTS[2], 0, 0, XDP_PASS);
-    code.emit(CALL, 0, 0, 0, REDIRECT_MAP);
+    if matches!(stamping, Stamping::Software | Stamping::Hardware(_)) {
+        let [no_metadata] = code.labels();
+        stamp_metadata(&mut code, stamping, no_metadata);
+        redirect(&mut code, sockets);
+        code.emit(EXIT, 0, 0, 0, 0);
+        code.place(no_metadata);
+    }
+    redirect(&mut code, sockets);
+    if stamping != Stamping::Off {
+        stamp_header(&mut code, filter.mac);
+    }
     code.emit(EXIT, 0, 0, 0, 0);
 
     code.place(pass);
@@ -137,11 +155,18 @@ fn classify(code: &mut Assembler, filter: &Filter, ours: Label, pass: Label) {
     code.jump(JUMP, 0, 0, 0, pass);
 }
 
+/// Leaves the verdict as the result. The frame moves only once the program has ended.
+fn redirect(code: &mut Assembler, sockets: BorrowedFd<'_>) {
+    code.emit(LOAD_WIDE_CONSTANT, ARGUMENTS[0], MAP_DESCRIPTOR, 0, sockets.as_raw_fd());
+    code.emit(0, 0, 0, 0, 0);
+    code.emit(LOAD_32, ARGUMENTS[1], CONTEXT, RX_QUEUE_INDEX, 0);
+    // The verdict for a queue that has no socket.
+    code.emit(MOVE_CONSTANT, ARGUMENTS[2], 0, 0, XDP_PASS);
+    code.emit(CALL, 0, 0, 0, REDIRECT_MAP);
+}
+
 /// Leaves both timestamps in the frame's metadata area, with 0 for one that is missing.
-fn stamp(code: &mut Assembler, stamping: Stamping) {
-    let [done] = code.labels();
-    code.emit(CALL, 0, 0, 0, KTIME_GET_TAI_NS);
-    code.emit(MOVE, SAVED, RESULT, 0, 0);
+fn stamp_metadata(code: &mut Assembler, stamping: Stamping, failed: Label) {
     code.emit(STORE_CONSTANT_64, STACK, 0, -8, 0);
     // This comes first, because igc keeps its timestamp where the metadata will go.
     if let Stamping::Hardware(function) = stamping {
@@ -153,14 +178,45 @@ fn stamp(code: &mut Assembler, stamping: Stamping) {
     code.emit(MOVE, ARGUMENTS[0], CONTEXT, 0, 0);
     code.emit(MOVE_CONSTANT, ARGUMENTS[1], 0, 0, -(STAMPS_LEN as i32));
     code.emit(CALL, 0, 0, 0, XDP_ADJUST_META);
-    code.jump(JUMP_UNLESS_32, RESULT, 0, 0, done);
+    code.jump(JUMP_UNLESS_32, RESULT, 0, 0, failed);
     code.emit(LOAD_32, CURSOR, CONTEXT, DATA_META, 0);
     code.emit(LOAD_32, END, CONTEXT, DATA, 0);
-    code.expect_length(STAMPS_LEN, done);
+    code.expect_length(STAMPS_LEN, failed);
     code.emit(STORE_64, CURSOR, SAVED, 0, 0);
     code.emit(LOAD_64, SCRATCH, STACK, -8, 0);
     code.emit(STORE_64, CURSOR, SCRATCH, 8, 0);
+}
+
+/// If the frame is being redirected and is addressed to `mac`, puts the stamp's low 48 bits in place of that.
+fn stamp_header(code: &mut Assembler, mac: [u8; 6]) {
+    let [done] = code.labels();
+    code.jump(JUMP_UNLESS_32, RESULT, 0, XDP_REDIRECT, done);
+    code.emit(LOAD_32, CURSOR, CONTEXT, DATA, 0);
+    code.emit(LOAD_32, END, CONTEXT, DATA_END, 0);
+    code.expect_length(ETHERNET_LEN, done);
+    for at in [0, 2, 4] {
+        code.expect(at, &mac[at..at + 2], done);
+    }
+    for at in [0, 2, 4] {
+        code.emit(STORE_16, CURSOR, SAVED, at, 0);
+        code.emit(SHIFT_RIGHT, SAVED, 0, 0, 16);
+    }
+    code.emit(LOAD_8, SCRATCH, CURSOR, ETHERTYPE_AT as i16, 0);
+    code.emit(OR_CONSTANT, SCRATCH, 0, 0, STAMPED_HEADER.into());
+    code.emit(STORE_8, CURSOR, SCRATCH, ETHERTYPE_AT as i16, 0);
     code.place(done);
+}
+
+/// Undoes `stamp_header`, if that was done to the frame, and gives the stamp. Its 48 bits wrap after three days.
+pub fn unstamp_header(frame: &mut [u8], mac: [u8; 6]) -> Option<u64> {
+    let header =
+        frame.first_chunk_mut::<ETHERNET_LEN>().filter(|it| it[ETHERTYPE_AT] & STAMPED_HEADER != 0)?;
+    let words = header[..6].as_chunks().0.iter().rev();
+    let low_bits = words.fold(0, |bits, &word| bits << 16 | u64::from(u16::from_ne_bytes(word)));
+    header[..6].copy_from_slice(&mac);
+    header[ETHERTYPE_AT] &= !STAMPED_HEADER;
+    let time = now();
+    time.checked_sub(time.wrapping_sub(low_bits) % (1 << 48))
 }
 
 #[derive(Clone, Copy)]

@@ -8,7 +8,7 @@ use std::{io, slice};
 
 use libc::{XDP_PKT_CONTD, xdp_desc};
 
-use super::program::STAMPS_LEN;
+use super::program::{self, STAMPS_LEN};
 use super::queue::{CHUNK, Queue};
 use super::ring::Ring;
 use super::types::{Frame, Timestamps};
@@ -22,14 +22,15 @@ pub struct Receiver {
     next: u32,
     /// The kernel has not been told of the last burst's chunks yet.
     holding: bool,
-    timestamps: bool,
+    /// If the program stamps frames, the interface's address.
+    stamped_for: Option<[u8; 6]>,
     /// Where the pieces of a long frame are joined if their chunks are not neighbours.
     joined: Vec<u8>,
 }
 
 impl Receiver {
     /// Gives all chunks to the kernel. A zero-copy driver expects them as soon as the queue is bound.
-    pub fn new(queue: Arc<Queue>, timestamps: bool) -> io::Result<Self> {
+    pub fn new(queue: Arc<Queue>, stamped_for: Option<[u8; 6]>) -> io::Result<Self> {
         let (arrivals, mut fill) = queue.map_receive_rings()?;
         for chunk in 0..queue.sizes.receive {
             fill.set(chunk, u64::from(chunk) * CHUNK as u64);
@@ -37,7 +38,7 @@ impl Receiver {
         fill.producer().store(queue.sizes.receive, Ordering::Release);
         // No frame is longer than the largest IP packet with its Ethernet header.
         let joined = Vec::with_capacity(usize::from(u16::MAX) + CHUNK);
-        Ok(Self { arrivals, fill, queue, next: 0, holding: false, timestamps, joined })
+        Ok(Self { arrivals, fill, queue, next: 0, holding: false, stamped_for, joined })
     }
 
     #[inline]
@@ -69,8 +70,7 @@ impl Receiver {
         self.holding = true;
         while more && count < most && self.next != end {
             let first = self.take();
-            let timestamps =
-                if self.timestamps { self.take_timestamps(first) } else { Timestamps::default() };
+            let mut timestamps = self.stamped_for.map(|_| self.take_timestamps(first)).unwrap_or_default();
             let whole = if first.options & XDP_PKT_CONTD == 0 { Some(first) } else { self.join(first, end) };
             let bytes = match whole {
                 // SAFETY: the kernel handed these chunks over, and gets them back only in `release`.
@@ -80,6 +80,9 @@ impl Receiver {
                     &mut self.joined[..]
                 }
             };
+            if let Some(stamp) = self.stamped_for.and_then(|mac| program::unstamp_header(bytes, mac)) {
+                timestamps.software = Some(stamp);
+            }
             deliver(Frame { bytes, queue, timestamps });
             count += 1;
         }

@@ -49,12 +49,13 @@ impl Settings {
         Ok(Self { driver, undo: Vec::new() })
     }
 
-    /// The receive queues in use, if the driver says.
-    pub fn receive_queues(&self) -> Option<u32> {
+    /// The receive and send queues in use, if the driver says.
+    pub fn queues(&self) -> Option<(u32, u32)> {
         let mut channels = [GET_CHANNELS, 0, 0, 0, 0, 0, 0, 0, 0];
         self.driver.ethtool(&mut channels).ok()?;
-        let [.., receive_only, _, _, combined] = channels;
-        Some(receive_only + combined).filter(|&count| count > 0)
+        let [.., receive_only, send_only, _, combined] = channels;
+        Some((receive_only + combined, send_only + combined))
+            .filter(|&(receive, send)| receive > 0 && send > 0)
     }
 
     /// Has the NIC stamp every received frame, and sent ones on request.

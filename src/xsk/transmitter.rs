@@ -129,6 +129,11 @@ impl Transmitter {
             }
         }
         self.next_chunk = chunks.end;
+        if self.queue.tx_metadata {
+            // Some drivers read it whether or not the descriptor says so, and would repeat an old request.
+            // SAFETY: it is the start of a free chunk.
+            unsafe { self.metadata_of(self.address_of(first)).write(Metadata::default()) };
+        }
         let mut left = length;
         for chunk in chunks {
             let len = left.min(CHUNK);
@@ -184,7 +189,6 @@ impl Transmitter {
         // SAFETY: it is the start of a chunk that is still ours, since the frame is unflushed.
         let metadata = unsafe { &mut *self.metadata_of(piece.addr) };
         if piece.options & XDP_TX_METADATA == 0 {
-            *metadata = Metadata::default();
             piece.options |= XDP_TX_METADATA;
             self.departures.set(self.queued.wrapping_sub(1), piece);
         }
