@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::results::{Clock, Context, Host, Nic, Side};
 
 /// The cores that this thread may run on.
-fn allowed_cpus() -> Result<Vec<u32>> {
+pub fn allowed_cpus() -> Result<Vec<u32>> {
     let set = sched_getaffinity(None)?;
     Ok((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).map(|cpu| cpu as u32).collect())
 }

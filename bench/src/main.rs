@@ -61,6 +61,7 @@ subcommands! {
     Lat => lat,
     Bw => bw,
     Compare => compare,
+    Xskrtt => xskrtt,
 
     // Looking at results and captures
     Analyze => analyze,
