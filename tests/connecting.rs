@@ -4,7 +4,7 @@
 
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use adverb::ConnectionEvent::{Disconnected, Established, Failed};
 use adverb::{
@@ -273,7 +273,7 @@ fn a_closed_device_gives_port_4791_back() {
 }
 
 #[test]
-fn every_link_connects_although_the_first_of_each_message_is_lost() {
+fn connections_survive_the_loss_of_every_other_message_of_each_kind() {
     let Some([left, right]) = Namespace::pair(1500) else { return };
     if !test_support::has_program("nft") {
         return;
@@ -291,12 +291,12 @@ fn every_link_connects_although_the_first_of_each_message_is_lost() {
         let (client, server) =
             (left.run(|| Device::open(names[0])).unwrap(), right.run(|| Device::open(names[1])).unwrap());
         let (listener, near, far) = (right.run(|| listen(&server)), End::new(&client), End::new(&server));
-        let started = Instant::now();
+
         let outgoing = left.run(|| near.ask(listener.local_addr()));
         let incoming = right.run(|| request(&listener).accept(&far.qp, &[])).unwrap();
         assert_eq!(event(&outgoing), Established);
         left.run(|| outgoing.disconnect()).unwrap();
-        assert_eq!([event(&incoming), event(&outgoing)], [Disconnected; 2], "after {:?}", started.elapsed());
+        assert_eq!([event(&incoming), event(&outgoing)], [Disconnected; 2]);
     }
     let losses = |side: &Namespace| {
         side.sh("nft list ruleset")
