@@ -1,4 +1,4 @@
-//! The packet parser and the ICRC.
+//! The frame and packet parsers, and the ICRC.
 
 #![no_main]
 

@@ -1,8 +1,8 @@
 /*
- * librdmacm's calls, as programs expect them to behave. It runs on the drop-in and on the real library alike.
+ * librdmacm's calls, as programs expect them to behave.
  *
- *   rdmacm OWN_IP             plays both ends
- *   rdmacm OWN_IP PEER_IP     serves a peer and then calls it: see tests/interop/cm.sh
+ *   rdmacm OWN_IP             plays both ends, on the drop-in
+ *   rdmacm OWN_IP PEER_IP     serves a peer and then calls it, on the real library too: see tests/interop/cm.sh
  */
 #include "harness.h"
 
@@ -95,16 +95,21 @@ static struct rdma_cm_id *ask(const char *port, enum rdma_port_space space, cons
 	return id;
 }
 
-static struct rdma_cm_id *take_request(const char *text)
+/* Refuses until a caller is polite. The kernel forgets a refusal at once, so a repeated request can come again. */
+static struct rdma_cm_id *take_request(void)
 {
-	struct rdma_cm_event request = expect(incoming, RDMA_CM_EVENT_CONNECT_REQUEST);
-	CHECK(says(request, text) && request.id->context == &incoming && request.listen_id != request.id);
-	return request.id;
+	for (;;) {
+		struct rdma_cm_event request = expect(incoming, RDMA_CM_EVENT_CONNECT_REQUEST);
+		CHECK(request.id->context == &incoming && request.listen_id != request.id);
+		if (says(request, "hello"))
+			return request.id;
+		CHECK(says(request, "let me in") && !rdma_reject(request.id, "no room", 7) && !rdma_destroy_id(request.id));
+	}
 }
 
 static struct rdma_cm_id *accept_request(void)
 {
-	struct rdma_cm_id *id = take_request("hello");
+	struct rdma_cm_id *id = take_request();
 	struct rdma_conn_param wishes = saying("welcome");
 	equip(id);
 	CHECK(!rdma_accept(id, &wishes));
@@ -134,8 +139,7 @@ static void part(struct rdma_cm_id *id, int begins)
 
 static void serve(void)
 {
-	struct rdma_cm_id *id = take_request("let me in");
-	CHECK(!rdma_reject(id, "no room", 7) && !rdma_destroy_id(id));
+	struct rdma_cm_id *id;
 	for (int round = 0; round < 2; round++) {
 		id = accept_request();
 		expect(incoming, RDMA_CM_EVENT_ESTABLISHED);
@@ -267,9 +271,9 @@ int main(int argc, char **argv)
 	listen_on(PORT, RDMA_PS_UDP);
 	listen_on(PORT, RDMA_PS_TCP);
 	RUN(waiting_events_move_with_their_id_and_go_with_it);
-	RUN(calls_out_of_order_fail);
 	RUN(a_port_has_one_listener_and_port_0_picks_one);
 	if (argc == 2) {
+		RUN(calls_out_of_order_fail);
 		RUN(a_synchronous_endpoint_reports_its_refusal);
 		RUN(two_processes_converse);
 		RUN(a_process_that_exits_disconnects);

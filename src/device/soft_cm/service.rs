@@ -183,7 +183,7 @@ impl Service {
                     "connection requests arrive at UDP {owner}, and the program that has that port does not hand them on"
                 );
                 return Err(Error::new(libc::EADDRINUSE, cause).cure(
-                    "it is another user's, the kernel's Soft-RoCE, or an adverb device with progress=off: listen on another IP address",
+                    "it is another user's, the kernel's Soft-RoCE, or an adverb device of kind xdp or with progress=off: listen on another IP address",
                 ));
             }
             state.mailbox.send([(owner, probe)]);

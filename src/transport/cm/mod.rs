@@ -89,7 +89,6 @@ pub struct Manager {
 impl Manager {
     /// For the device that receives at `local`. Connection names come from `random`, so peers must not predict it.
     pub fn new(local: SocketAddr, mut random: Box<dyn FnMut() -> u32 + Send>) -> Self {
-        // The kernel takes a known GUID and queue pair number for a stale connection, so each run has a new GUID.
         let guid = 0x02 << 56 | u64::from(random()) << 24 | u64::from(random() >> 8);
         Self {
             local,
@@ -170,6 +169,11 @@ impl Manager {
         self.connections.get_mut(&id).expect("the connection has not been released")
     }
 
+    /// The kernel refuses a GUID and queue pair number that it has seen lately as stale, so each attempt has its own.
+    fn guid_for(&self, id: Id) -> u64 {
+        self.guid ^ u64::from(id.0)
+    }
+
     fn new_id(&mut self) -> Id {
         loop {
             let id = Id((self.random)());
@@ -238,7 +242,9 @@ impl Manager {
 
     /// Sends a REJ, or its like for a datagram service.
     fn refuse(&mut self, id: Id, reason: RejectReason, private_data: &[u8]) {
-        if let Some(message) = compose::refusal(self.guid, id, self.connection(id), reason, private_data) {
+        if let Some(message) =
+            compose::refusal(self.guid_for(id), id, self.connection(id), reason, private_data)
+        {
             self.tell_peer_and_keep(id, message);
         }
     }

@@ -71,7 +71,7 @@ impl Manager {
             compose::transaction(self.local, id),
         );
         connection.offer = *offer;
-        let request = compose::request(self.guid, id, &connection, private_data);
+        let request = compose::request(self.guid_for(id), id, &connection, private_data);
         self.connections.insert(id, connection);
         self.ask(
             now,
@@ -97,7 +97,7 @@ impl Manager {
             self.reject(now, id, RejectReason::INVALID_MTU, &[]);
             return false;
         }
-        let acceptance = compose::acceptance(self.guid, id, self.connection(id), private_data);
+        let acceptance = compose::acceptance(self.guid_for(id), id, self.connection(id), private_data);
         if self.connection(id).is_datagram() {
             self.tell_peer_and_keep(id, acceptance);
             self.close(now, id, ConnectionEvent::Established);

@@ -380,3 +380,16 @@ fn a_flood_of_requests_holds_bounded_memory() {
     let request = net.take_request().unwrap();
     net.finish([honest, request]);
 }
+
+#[test]
+fn a_queue_pair_that_tries_again_does_not_look_stale_to_the_kernel() {
+    let mut net = Network::rc(|_| 1);
+    let guids = [0; 2].map(|_| {
+        net.connect_to(PORT);
+        let Some((_, Mad { message: Message::Req(req), .. })) = net.sides[CLIENT].poll_transmit() else {
+            panic!("no request was sent")
+        };
+        req.guid
+    });
+    assert_ne!(guids[0], guids[1]);
+}

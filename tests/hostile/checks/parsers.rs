@@ -3,9 +3,13 @@
 use adverb::wire::Headers;
 use adverb::wire::cm::{IpHeader, MAD_LEN, Mad};
 use adverb::wire::icrc::{self, Seed};
+use adverb::xsk::Envelope;
 
-/// Returns whether it is a packet.
+/// Takes it as an Ethernet frame, and as what follows a UDP header. Returns whether it is a packet.
 pub fn packet(bytes: &[u8]) -> bool {
+    if let Some((envelope, payload)) = Envelope::parse(bytes) {
+        assert!(payload.start == envelope.headers_len() && bytes.get(payload).is_some());
+    }
     let seed = Seed::of_headers(bytes);
     seed.and_then(|seed| icrc::mismatch(seed, bytes)).map(|mismatch| icrc::solve_id(mismatch, bytes.len()));
     let Ok((headers, payload_len)) = Headers::parse(bytes, bytes.len()) else { return false };
