@@ -20,8 +20,8 @@ use crate::interrupt;
 /// perftest's port.
 pub const DEFAULT_PORT: u16 = 18515;
 const PROTOCOL: u32 = 1;
-/// Room for the endpoints of the most queue pairs.
-const MAX_UNREAD_BYTES: usize = 4 << 20;
+/// Room for the counters of the most queue pairs.
+const MAX_UNREAD_BYTES: usize = 8 << 20;
 /// Neither side runs more than a few messages ahead of the other.
 const MAX_UNREAD_MESSAGES: usize = 16;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);

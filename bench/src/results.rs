@@ -204,6 +204,9 @@ pub struct Side {
     /// How far the device's counters moved. Those that did not are left out.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub counters: BTreeMap<String, u64>,
+    /// With `--qp-counters`, the same for each queue pair.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub qp_counters: Vec<BTreeMap<String, u64>>,
 }
 
 impl Measurement {

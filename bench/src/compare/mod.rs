@@ -16,7 +16,7 @@ use crate::control::{self, DEFAULT_PORT};
 use crate::results::{Context, Document, SCHEMA, Skipped};
 use crate::study::{Contender, Link, Outcome, Pace, Setup, Study, Trial, server};
 use crate::usage::Usage;
-use crate::{host, interrupt, page, report};
+use crate::{host, interrupt, report};
 
 const STUDY: &str = "The study (a server takes these from the client)";
 const XSKRTT_PROBES: u64 = 300;
@@ -148,7 +148,7 @@ fn failures(trials: &[Trial], outcomes: &[Outcome]) -> Vec<Skipped> {
     let mut skipped: Vec<Skipped> = Vec::new();
     for (trial, reason) in all().filter_map(|(trial, outcome)| Some((trial, outcome.clone().err()?))) {
         let name = match ran(trial.contender) {
-            true => format!("{}, {:?} at {}", trial.name(), trial.test, page::units::size(trial.size.into())),
+            true => format!("{}, {}", trial.name(), trial.work()),
             false => trial.name(),
         };
         if skipped.iter().all(|known| known.name != name) {

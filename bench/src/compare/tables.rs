@@ -18,7 +18,8 @@ pub fn of(document: &Document) -> String {
     parts.iter().map(|part| format!("\n{part}")).collect()
 }
 
-fn titled(title: &str, table: &Table) -> Option<String> {
+fn titled(title: &str, table: Table) -> Option<String> {
+    let table = table.without_empty_columns();
     (!table.is_empty()).then(|| format!("{title}\n{}", textwrap::indent(&table.to_string(), "  ")))
 }
 
@@ -39,7 +40,7 @@ fn latency(results: &[Measurement]) -> Option<String> {
         ])
     });
     let table = Table::new(["", "median", "repeats", "p99", "p99.9"], 1, rows);
-    titled(&format!("Round trip of {SMALL} bytes, in µs"), &table)
+    titled(&format!("Round trip of {SMALL} bytes, in µs"), table)
 }
 
 /// One table for each number of streams and MTU. Shared memory has no MTU, and stands in the first.
@@ -60,7 +61,7 @@ fn bandwidth(results: &[Measurement]) -> Vec<String> {
             if streams > 1 { format!("{streams} queue pairs or TCP connections") } else { String::new() },
         ]);
         let title = format!("{title} (CPU: client + server, at {} B)", SIZES[0]);
-        titled(&title, &Table::new(header, 1, names.map(|name| bandwidth_row(name, &members))))
+        titled(&title, Table::new(header, 1, names.map(|name| bandwidth_row(name, &members))))
     };
     all_conditions.into_iter().filter_map(table).collect()
 }

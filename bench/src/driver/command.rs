@@ -186,6 +186,8 @@ fn settings(plan: &Plan, session: &Session<'_>, info: &DeviceInfo) -> BTreeMap<S
         ("inline", json!(plan.is_inline(info.limits.max_inline))),
         ("path_mtu", json!(session.path_mtu)),
         ("bidirectional", json!(plan.bidirectional)),
+        ("fence", json!(plan.fence)),
+        ("cm", json!(plan.cm || session.needs_cm)),
         ("srq", json!(plan.srq)),
         ("events", json!(plan.events)),
         ("verify", json!(plan.verify)),
@@ -242,5 +244,12 @@ fn print_counters(results: &[Measurement]) {
     ];
     for (name, total) in ["\nClient", "Server"].iter().zip(totals).filter(|(_, total)| !total.is_empty()) {
         println!("{name} counters: {}", list(&total));
+    }
+    for result in results {
+        for (name, side) in [("Client", &result.client), ("Server", &result.server)] {
+            for (index, counters) in side.iter().flat_map(|side| side.qp_counters.iter().enumerate()) {
+                println!("{name} queue pair {index} at {} bytes: {}", result.size, list(counters));
+            }
+        }
     }
 }

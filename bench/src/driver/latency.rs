@@ -122,6 +122,7 @@ impl<'a, 'b> PingPong<'a, 'b> {
                 continue;
             }
             self.watch.busy();
+            interrupt::check()?;
         }
         self.finish()
     }

@@ -69,6 +69,12 @@ pub struct Options {
     /// READs and atomics in flight on each queue pair [default: 16 or the device's limit]
     #[arg(short = 'o', long, alias = "outs", value_name = "N", help_heading = TEST)]
     read_depth: Option<u8>,
+    /// Fence each request, so that it waits for all earlier READs and atomics
+    #[arg(long, help_heading = TEST)]
+    fence: bool,
+    /// Report each queue pair's counters too, and not only the device's
+    #[arg(long, help_heading = TEST)]
+    qp_counters: bool,
     /// Sleep on completion events instead of spinning
     #[arg(short, long, help_heading = TEST)]
     events: bool,
@@ -102,6 +108,8 @@ impl Options {
             inline: self.inline,
             mtu: self.mtu,
             read_depth: self.read_depth,
+            fence: self.fence,
+            qp_counters: self.qp_counters,
             srq: self.srq,
             events: self.events,
             cm: self.cm,

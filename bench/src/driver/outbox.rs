@@ -71,6 +71,9 @@ impl Outbox {
     /// Writes the requests for `count` messages, from number `first` on.
     fn build(&mut self, rig: &Rig, lane: usize, first: u64, count: usize) {
         let Rig { plan, layout, .. } = rig;
+        let mut flags = SendFlags::empty();
+        flags.set(SendFlags::INLINE, rig.inline);
+        flags.set(SendFlags::FENCE, plan.fence);
         for (index, sequence) in (first..).take(count).enumerate() {
             let (source, sink) = (layout.source_of(lane, sequence), layout.sink_of(lane, sequence));
             let (op, local, remote) = match plan.op {
@@ -90,7 +93,7 @@ impl Outbox {
             let mut request = SendRequest {
                 sges: sge,
                 sge_count: (plan.size > 0).into(),
-                flags: if rig.inline { SendFlags::INLINE } else { SendFlags::empty() },
+                flags,
                 immediate: sequence as u32,
                 remote_address: rig.remote_address.wrapping_add(remote as u64),
                 remote_key: rig.remote_key,

@@ -105,6 +105,8 @@ pub struct Plan {
     pub mtu: Option<u32>,
     pub read_depth: Option<u8>,
     pub bidirectional: bool,
+    pub fence: bool,
+    pub qp_counters: bool,
     pub srq: bool,
     pub events: bool,
     pub cm: bool,
@@ -135,6 +137,8 @@ impl Plan {
             mtu: None,
             read_depth: None,
             bidirectional: false,
+            fence: false,
+            qp_counters: false,
             srq: false,
             events: false,
             cm: false,
@@ -249,6 +253,7 @@ impl Plan {
         ensure!(self.is_reliable() || !op.fetches(), "{transport} has no {op}; use -c rc");
         ensure!(transport != Transport::Ud || op == Operation::Send, "UD has only SEND; use -c rc or -c uc");
         ensure!(self.is_reliable() || !self.cm, "the connection manager (-R) connects only RC queue pairs");
+        ensure!(self.is_reliable() || !self.fence, "{transport} has no fences; use -c rc");
         ensure!(!self.srq || self.uses_receives(), "{op} takes no receives, so --srq would do nothing");
         if self.spins_on_memory() {
             ensure!(

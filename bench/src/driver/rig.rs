@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use adverb::raw::{
     AddressHandle, CompletionQueue, Connection, Device, QpQueues, QueuePair, SharedReceiveQueue,
 };
-use adverb::{Access, Capabilities, CqConfig, DeviceInfo, Endpoint, LinkLayer, QpConfig, QpType, SrqConfig};
+use adverb::{
+    Access, Capabilities, Counters, CqConfig, DeviceInfo, Endpoint, LinkLayer, QpConfig, QpType, SrqConfig,
+};
 use anyhow::{Context, Result, ensure};
 
 use super::layout::Layout;
@@ -113,6 +115,12 @@ impl Rig {
         })
     }
 
+    /// Each queue pair's counters, if the plan asks for them.
+    pub fn qp_counters(&self) -> Vec<Counters> {
+        let wanted = self.qps.iter().filter(|_| self.plan.qp_counters);
+        wanted.map(|qp| qp.counters().unwrap_or_default()).collect()
+    }
+
     /// The path MTU in use, if the device tells.
     pub fn path_mtu(&self) -> Option<u32> {
         self.qps[0].query().ok()?.mtu
@@ -130,6 +138,7 @@ fn check_capabilities(info: &DeviceInfo, plan: &Plan) -> Result<()> {
         (plan.transport == Transport::Uc, Capabilities::UC, "UC queue pairs"),
         (plan.transport == Transport::Ud, Capabilities::UD, "UD queue pairs"),
         (plan.srq, Capabilities::SRQ, "shared receive queues"),
+        (plan.qp_counters, Capabilities::COUNTERS, "counters"),
         (plan.cm, Capabilities::CONNECTION_MANAGER, "connection manager"),
     ];
     for (needed, capability, name) in needs {

@@ -34,7 +34,8 @@ pub struct Session<'a> {
     device: &'a Device,
     channel: &'a mut Channel,
     peer_address: IpAddr,
-    needs_cm: bool,
+    /// One of the devices connects only by address and port.
+    pub needs_cm: bool,
     /// The largest path MTU that both devices take.
     pub max_mtu: u32,
     /// The path MTU of the last measurement.
@@ -106,14 +107,17 @@ impl<'a> Session<'a> {
 
         let is_client = self.channel.role() == Role::Client;
         let [mine, theirs] = match plan.test {
-            Test::Latency => self.phase(|watch| match is_client {
-                true => PingPong::new(&mut flow, load.as_mut(), watch).probe(samples),
-                false => PingPong::new(&mut flow, None, watch).echo(),
+            Test::Latency => self.phase(&mut flow, |flow, watch| match is_client {
+                true => PingPong::new(flow, load.as_mut(), watch).probe(samples),
+                false => PingPong::new(flow, None, watch).echo(),
             })?,
             Test::Bandwidth => {
                 let sends = is_client || plan.bidirectional;
-                let mut stream =
-                    |extent| self.phase(|watch| bandwidth::stream(&mut flow, watch, sends.then_some(extent)));
+                let mut stream = |extent| {
+                    self.phase(&mut flow, |flow, watch| {
+                        bandwidth::stream(flow, watch, sends.then_some(extent))
+                    })
+                };
                 if plan.warmup_seconds > 0.0 {
                     stream(Extent::Seconds(plan.warmup_seconds))?;
                 }
@@ -133,8 +137,13 @@ impl<'a> Session<'a> {
     }
 
     /// Runs `work` while the other side runs its own, and returns this side's tally and the other's.
-    fn phase(&mut self, work: impl FnOnce(&mut Watch<'_>) -> Result<Tally>) -> Result<[Tally; 2]> {
+    fn phase(
+        &mut self,
+        flow: &mut Flow,
+        work: impl FnOnce(&mut Flow, &mut Watch<'_>) -> Result<Tally>,
+    ) -> Result<[Tally; 2]> {
         let before = self.device.counters().unwrap_or_default();
+        let qps_before = flow.rig.qp_counters();
         // The server speaks last, so that it is polling before the client starts.
         if self.channel.role() == Role::Client {
             self.channel.exchange::<()>(&())?;
@@ -143,12 +152,14 @@ impl<'a> Session<'a> {
             self.channel.send(&())?;
         }
         let meter = CpuMeter::start();
-        let outcome = work(&mut Watch::new(self.channel));
+        let outcome = work(flow, &mut Watch::new(self.channel));
         let (cpu, counters) = (meter.read(), moved(&before, &self.device.counters().unwrap_or_default()));
         if outcome.is_err() && !counters.is_empty() {
             eprintln!("Counters: {}", list(&counters));
         }
-        let mine = Tally { cpu, counters, ..outcome? };
+        let qp_counters =
+            qps_before.iter().zip(flow.rig.qp_counters()).map(|(old, new)| moved(old, &new)).collect();
+        let mine = Tally { cpu, counters, qp_counters, ..outcome? };
         let theirs = self.channel.exchange(&mine)?;
         Ok([mine, theirs])
     }

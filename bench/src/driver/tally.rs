@@ -25,6 +25,7 @@ pub struct Tally {
     pub verified_bytes: u64,
     pub cpu: CpuUse,
     pub counters: BTreeMap<String, u64>,
+    pub qp_counters: Vec<BTreeMap<String, u64>>,
 }
 
 /// Messages that got from one side to the other, and the seconds that they took.
@@ -42,7 +43,13 @@ pub fn measurement(name: String, plan: &Plan, client: &Tally, server: &Tally) ->
     let seconds = directions[0].1.max(directions[1].1);
     let rate = if seconds > 0.0 { messages as f64 / seconds } else { 0.0 };
     let size = u64::from(plan.size);
-    let side = |tally: &Tally| Some(Side { counters: tally.counters.clone(), ..tally.cpu.cost(rate, size) });
+    let side = |tally: &Tally| {
+        Some(Side {
+            counters: tally.counters.clone(),
+            qp_counters: tally.qp_counters.clone(),
+            ..tally.cpu.cost(rate, size)
+        })
+    };
     let lost = client.sent.saturating_add(server.sent).saturating_add(client.unanswered) - messages;
     let is_bandwidth = plan.test == Test::Bandwidth;
     Measurement {

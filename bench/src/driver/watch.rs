@@ -9,8 +9,10 @@ use anyhow::{Result, ensure};
 use super::rig::Rig;
 use crate::control::{Channel, NAP, await_readable};
 
-/// Empty polls between looks at the clock. No round trip on an idle host takes so many.
+/// Empty polls between looks at the clock.
 const SPINS: u32 = 128;
+/// While the core is ours alone, a shorter wait than this makes no system call, so as not to lengthen a round trip.
+const UNDISTURBED_NS: u64 = 30_000;
 const CHECK_INTERVAL_NS: u64 = 2_000_000;
 /// A yield that takes longer than this let another thread run.
 const CONTENDED_NS: u64 = 10_000;
@@ -78,6 +80,9 @@ impl<'a> Watch<'a> {
             await_readable([events, self.channel.as_fd()], timeout)?;
             self.armed = !rig.cq.take_event()?;
             return if self.armed { self.check() } else { Ok(()) };
+        }
+        if self.quiet_ns < UNDISTURBED_NS && self.yield_interval != 0 {
+            return Ok(());
         }
         if now >= self.next_yield {
             // The other side may be waiting for this very core. While nobody wants it, offer it ever more rarely.

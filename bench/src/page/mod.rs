@@ -54,6 +54,16 @@ impl Table {
         Self { header: header.map(Into::into).into(), text_columns, rows }
     }
 
+    /// Drops the columns of numbers in which every cell is empty.
+    pub fn without_empty_columns(mut self) -> Self {
+        for column in (self.text_columns..self.header.len()).rev() {
+            if self.rows.iter().all(|cells| cells[column].is_empty()) {
+                self.rows.iter_mut().chain([&mut self.header]).for_each(|cells| drop(cells.remove(column)));
+            }
+        }
+        self
+    }
+
     pub fn is_empty(&self) -> bool {
         self.rows.is_empty()
     }

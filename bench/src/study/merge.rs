@@ -46,6 +46,7 @@ fn merge_sides(sides: Vec<&Side>) -> Option<Side> {
         cpu_ns_per_message: middle(|side| side.cpu_ns_per_message)?,
         cpu_s_per_gigabyte: middle(|side| side.cpu_s_per_gigabyte)?,
         counters,
+        ..Side::default()
     })
 }
 

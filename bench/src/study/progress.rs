@@ -3,7 +3,6 @@
 use std::io::IsTerminal;
 
 use super::trial::Trial;
-use crate::page::units;
 
 const WIDTH: usize = 30;
 /// Returns to the start of the line and erases it.
@@ -27,11 +26,7 @@ impl Progress {
             let percent =
                 100 * (repeat as usize * self.trials + index) / (self.repeats as usize * self.trials);
             let bar = "█".repeat(percent * WIDTH / 100);
-            eprint!(
-                "{ERASE}{bar:░<WIDTH$} {percent:2}% {}, {}",
-                trial.name(),
-                units::size(trial.size.into())
-            );
+            eprint!("{ERASE}{bar:░<WIDTH$} {percent:2}% {}, {}", trial.name(), trial.work());
         } else if self.announced.replace(repeat) != Some(repeat) {
             eprintln!("Repeat {} of {}", repeat + 1, self.repeats);
         }

@@ -20,7 +20,14 @@ pub fn listen(listener: &TcpListener, setup: Setup, cpu: u32) -> Result<()> {
     let (local, peer) = (channel.local_address()?.ip(), channel.peer_address()?.ip());
     eprintln!("Serving {peer}");
     let site = Site { setup, local, peer, server_cpu: cpu, id: 0, isolated: false };
-    serve(&mut channel, &site, None, |trial, error| eprintln!("{}: {error:#}", trial.name()))
+    let mut told = Vec::new();
+    let on_failure = |trial: &Trial, error| {
+        if !told.contains(&trial.contender) {
+            told.push(trial.contender);
+            eprintln!("{}: {error:#}", trial.name());
+        }
+    };
+    channel.reporting(|channel| serve(channel, &site, None, on_failure))
 }
 
 /// Runs the trials that use the network in `namespace`, if there is one, and the others where it stands.
@@ -28,7 +35,7 @@ pub(super) fn serve(
     channel: &mut Channel,
     site: &Site,
     namespace: Option<&Namespace>,
-    on_failure: impl Fn(&Trial, anyhow::Error),
+    mut on_failure: impl FnMut(&Trial, anyhow::Error),
 ) -> Result<()> {
     let describe = || Ok(host::describe(site.local, Some(site.server_cpu)));
     let description = namespace.map_or_else(describe, |namespace| namespace.run(describe))?;

@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::driver::{Operation, Test, within};
+use crate::page::units;
 use crate::results::Measurement;
 use crate::usage::Usage;
 
@@ -151,6 +152,17 @@ impl Trial {
             Contender::Tool(Tool::Floor(link)) => format!("floor {link}"),
             Contender::Tool(Tool::C(link)) => format!("adverb {link} from C"),
             Contender::Tool(tool) => format!("{tool:?}").to_lowercase(),
+        }
+    }
+
+    /// `64 B round trip`, `1500 B at MTU 1500`.
+    pub fn work(&self) -> String {
+        let size = units::size(self.size.into());
+        match self.test {
+            Test::Latency => format!("{size} round trip"),
+            _ if self.streams > 1 => format!("{size} on {} streams", self.streams),
+            _ if self.mtu != Self::JUMBO_MTU => format!("{size} at MTU {}", self.mtu),
+            _ => size,
         }
     }
 

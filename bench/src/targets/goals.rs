@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use crate::driver::{Operation, Test};
-use crate::page::units;
+use crate::driver::Operation;
 use crate::results::Measurement;
 use crate::study::{Contender, Link, Tool, Trial, Waiting};
 
@@ -65,13 +64,7 @@ impl Goal {
     }
 
     pub fn work(&self) -> String {
-        let size = units::size(self.ours.size.into());
-        match self.ours.test {
-            _ if self.bound == Bound::Tail => "99th percentile".into(),
-            Test::Latency => format!("{size} round trip"),
-            _ if self.ours.mtu != Trial::JUMBO_MTU => format!("{size} at MTU {}", self.ours.mtu),
-            _ => size,
-        }
+        if self.bound == Bound::Tail { "99th percentile".into() } else { self.ours.work() }
     }
 }
 

@@ -71,7 +71,7 @@ pub fn run(args: Args) -> Result<()> {
     let failures =
         trials.iter().zip(&outcomes).filter_map(|(trial, outcome)| Some((trial, outcome.as_ref().err()?)));
     let failed =
-        failures.inspect(|(trial, why)| eprintln!("{} at {} bytes: {why}", trial.name(), trial.size)).count();
+        failures.inspect(|(trial, why)| eprintln!("{}, {}: {why}", trial.name(), trial.work())).count();
     if let Some(path) = &args.save {
         let document =
             Document { schema: SCHEMA, results: outcomes.into_iter().flatten().collect(), context };

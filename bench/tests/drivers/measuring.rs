@@ -54,6 +54,7 @@ fn bw_delivers_exactly_what_was_asked_for_whatever_the_queues() {
         ("-I 200 -m 256", 100),
         ("-e", 100),
         ("--op read -o 1", 100),
+        ("--op read --fence", 100),
         ("--op write -b -t 8", 200),
     ];
     for (options, messages) in cases {
@@ -64,6 +65,15 @@ fn bw_delivers_exactly_what_was_asked_for_whatever_the_queues() {
             "{options}"
         );
     }
+}
+
+#[test]
+fn each_queue_pair_reports_its_own_share() {
+    let result = &measure("bw", &udp(), "-s 200 -n 100 -q 3 --qp-counters")["results"][0];
+    let shares = result["server"]["qp_counters"].as_array().unwrap();
+    let bytes: Vec<_> = shares.iter().map(|counters| number(&counters["bytes_received"])).collect();
+    assert!(bytes.len() == 3 && bytes.iter().all(|&bytes| bytes >= 20_000.0), "{result}");
+    assert_eq!(bytes.iter().sum::<f64>(), number(&result["server"]["counters"]["bytes_received"]));
 }
 
 #[test]

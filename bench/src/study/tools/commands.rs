@@ -16,6 +16,9 @@ use crate::study::trial::{Contender, Length, Link, Tool, Trial};
 /// The shortest interval that `ping` allows every user.
 const PING_INTERVAL: f64 = 0.002;
 
+/// iperf3 stops once it has written its bytes, so on each connection they must be more than the socket buffers hold.
+const IPERF3_LEAST: u64 = 8 << 20;
+
 /// One side's half of a tool's run.
 pub struct Invocation<'a> {
     pub trial: &'a Trial,
@@ -96,7 +99,7 @@ impl Invocation<'_> {
             ..
         } = *self;
         let extent = match needs_count(contender, seconds) {
-            true => format!("-n {}", count * u64::from(size)),
+            true => format!("-n {}", (count * u64::from(size)).max(IPERF3_LEAST * u64::from(streams))),
             false => format!("-t {seconds}"),
         };
         let arguments = match self.role {

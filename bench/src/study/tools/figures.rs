@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::control::printable;
+use super::process::last_words;
 use crate::driver::Test;
 use crate::host::CpuUse;
 use crate::results::{Measurement, Rtt};
@@ -36,7 +36,7 @@ pub fn read(tool: Tool, trial: &Trial, length: Length, printed: &Printed) -> Res
     };
     let is_sound =
         |figures: &Measurement| figures.headline().is_some_and(|figure| figure.is_finite() && figure > 0.0);
-    figures.filter(is_sound).with_context(|| format!("it printed no figure: {:.300}", printable(text.trim())))
+    figures.filter(is_sound).with_context(|| format!("it printed no figure: {}", last_words(text)))
 }
 
 fn round_trips(rtt: Rtt, count: u64) -> Measurement {

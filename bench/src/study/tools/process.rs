@@ -84,18 +84,15 @@ impl Process {
 
     /// An error with its last words.
     fn failure(&self, status: ExitStatus) -> anyhow::Error {
-        let texts = [&self.errors, &self.output].map(|file| contents(file).unwrap_or_default());
-        let words: Vec<_> = texts
-            .iter()
-            .map(|text| text.split_whitespace().collect::<Vec<_>>())
-            .find(|words| !words.is_empty())
-            .unwrap_or_default();
-        anyhow!(
-            "{} failed ({status}): {}",
-            self.name,
-            printable(&words[words.len().saturating_sub(60)..].join(" "))
-        )
+        let texts = [&self.errors, &self.output].map(|file| last_words(&contents(file).unwrap_or_default()));
+        anyhow!("{} failed ({status}): {}", self.name, texts[usize::from(texts[0].is_empty())])
     }
+}
+
+/// The end of what a tool printed, on one line.
+pub fn last_words(text: &str) -> String {
+    let words: Vec<_> = text.split_whitespace().collect();
+    printable(&words[words.len().saturating_sub(40)..].join(" "))
 }
 
 impl Drop for Process {
