@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use adverb::wire::Opcode;
+
 use super::scan::IWARP;
 use super::summary::{Counts, Flow, Handshake, Outcome, Rdma, Spread, Summary};
 use crate::page::units::{bit_rate, bytes, count, counted, size, time};
@@ -58,18 +60,28 @@ fn totals(rdma: &Rdma) -> Facts {
     if rdma.counts.packets == 0 {
         return Facts::new();
     }
-    let mut opcodes: Vec<_> = rdma.opcodes.iter().collect();
-    opcodes.sort_by_key(|(code, _)| code.parse::<u8>().ok());
+    let opcodes = (0..=u8::MAX).filter_map(|code| {
+        Some(format!("{} {}", count(*rdma.opcodes.get(&code.to_string())?), opcode_name(code)))
+    });
     let merged = match rdma.merged_datagrams {
         0 => String::new(),
         merged => format!("some from {} that GSO or GRO merged", counted(merged, "datagram")),
     };
-    let mut all = facts([
-        ("packets", join([count(rdma.counts.packets), merged])),
-        ("by opcode", join(opcodes.iter().map(|&(code, &packets)| format!("{code} × {}", count(packets))))),
-    ]);
+    let mut all =
+        facts([("packets", join([count(rdma.counts.packets), merged])), ("by opcode", join(opcodes))]);
     all.extend(health(&rdma.counts, "ICRC"));
     all
+}
+
+/// `Write First (6)`.
+fn opcode_name(code: u8) -> String {
+    match Opcode::new(code) {
+        Some(opcode) if opcode.has_payload() => {
+            format!("{:?} {:?} ({code})", opcode.operation(), opcode.position())
+        }
+        Some(opcode) => format!("{:?} ({code})", opcode.operation()),
+        None => format!("other ({code})"),
+    }
 }
 
 /// `3 right, 1 wrong`, without the kinds that have none.

@@ -12,7 +12,7 @@ use crate::results::{Document, Measurement};
 /// Blues for adverb, warm colours for sockets, greens for other programs, and greys for the rest.
 const PALETTES: [(&str, &[u32]); 4] = [
     ("adverb", &[0x1f62d0, 0x00a5c4, 0x7a3fd1, 0x0b2f73, 0x7aa7f0, 0xb58cf0]),
-    ("socket", &[0xe8710a, 0xc62f3e, 0xe5b400, 0x8a4b1f, 0xf08fa8, 0xa8327d, 0xf5b377]),
+    ("socket", &[0xe8710a, 0xc62f3e, 0xe5b400, 0x8a4b1f, 0xf08fa8, 0xd9480f, 0xf5b377]),
     ("tool", &[0x2e8b4f, 0x8cb33a, 0x14532d, 0x6cc9a0, 0x6b7a1f]),
     ("", &[0x8791a0, 0x4a5361, 0xb9c0ca]),
 ];

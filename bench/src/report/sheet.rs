@@ -127,7 +127,10 @@ impl Run<'_> {
         html! {
             p.verdict { (summary.verdict) }
             @for remark in summary.findings.iter().chain(&summary.warnings) { p { (remark.text) } }
-            @for section in analyze::sections(summary, TOP) { h3 { (section.title) } (section.body) }
+            details open[self.prefix.is_empty()] {
+                summary { "Counts and flows" }
+                @for section in analyze::sections(summary, TOP) { h3 { (section.title) } (section.body) }
+            }
         }
     }
 

@@ -40,7 +40,7 @@ impl Curves {
             .margin_top(4)
             .margin_right(12)
             .x_label_area_size(28)
-            .y_label_area_size(42)
+            .y_label_area_size(48)
             .build_cartesian_2d(x, y)?;
         (chart.configure_mesh().x_labels(8).y_labels(8).max_light_lines(0))
             .bold_line_style(GRID)
