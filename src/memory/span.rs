@@ -58,6 +58,15 @@ impl Span<'_> {
         Self { start: self.start.wrapping_add(offset), length, ..self }
     }
 
+    /// A copy of the `N` words at the span's start, if it has them.
+    #[inline(always)]
+    pub fn first_words<const N: usize>(self) -> Option<[[u8; 4]; N]> {
+        let words = self.start.cast::<Unaligned<u32>>();
+        // SAFETY: the words are inside the span.
+        (self.length >= 4 * N)
+            .then(|| std::array::from_fn(|index| unsafe { words.add(index).read_volatile() }.0.to_ne_bytes()))
+    }
+
     /// Copies as much of the span's start as fits `buffer`, and returns that part of it.
     #[inline]
     pub fn copy_start<const N: usize>(self, buffer: &mut [u8; N]) -> &[u8] {

@@ -110,13 +110,13 @@ impl<T: Copy> Producer<T> {
     }
 
     /// Appends `value`, unless the ring is full.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, value: T) -> bool {
         self.push_with(value, |_| ())
     }
 
     /// Appends `value` and lets `fill` write the slot's tail, unless the ring is full.
-    #[inline]
+    #[inline(always)]
     pub fn push_with(&mut self, value: T, fill: impl FnOnce(&mut [u8])) -> bool {
         if !self.has_room() {
             return false;
@@ -149,7 +149,7 @@ impl<T: Copy> Consumer<T> {
     }
 
     /// The entry at `index`, in place, if it has been pushed and not popped.
-    #[inline]
+    #[inline(always)]
     pub fn get(&mut self, index: u32) -> Option<(&T, &[u8])> {
         let ahead = index.wrapping_sub(self.head);
         if ahead >= self.tail.wrapping_sub(self.head) && ahead >= self.available() {
@@ -161,7 +161,7 @@ impl<T: Copy> Consumer<T> {
     }
 
     /// Removes the oldest entry.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Option<T> {
         let value = *self.get(self.head)?.0;
         self.head = self.head.wrapping_add(1);

@@ -117,7 +117,7 @@ pub(super) struct Common {
 
 impl Common {
     /// Sends and counts one packet.
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &mut self,
         host: &mut impl Outbound,
@@ -231,7 +231,7 @@ impl QueuePair {
     }
 
     /// Takes in one packet.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, host: &mut impl Inbound, arrival: Arrival<'_>, now: u64) {
         let (common, bth) = (&mut self.common, &arrival.headers.bth);
         if common.state != QpState::ReadyToSend && !self.accepts_early_or_late(host, &arrival) {
@@ -290,7 +290,7 @@ impl QueuePair {
     }
 
     /// Whether it has something to send other than a plain ACK.
-    #[inline]
+    #[inline(always)]
     pub fn wants_to_send(&mut self, host: &mut impl Queues) -> bool {
         self.cnp_due || self.responder.is_urgent() || self.requester.has_unsent(&self.common, host)
     }
@@ -326,7 +326,7 @@ impl QueuePair {
     }
 
     /// Reports the requests that have ended. Returns false if a completion queue is full: call it again later.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, host: &mut impl Queues) -> bool {
         self.requester.complete(&self.common, host) & self.responder.complete(&self.common, host)
     }
@@ -338,7 +338,7 @@ impl QueuePair {
     }
 
     /// When to call [`Self::expire`].
-    #[inline]
+    #[inline(always)]
     pub fn deadline(&self) -> u64 {
         let paced = if self.paced { self.common.pacer.ready_at() } else { NEVER };
         self.requester.deadline(&self.common).min(self.responder.deadline()).min(paced)

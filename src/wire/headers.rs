@@ -194,7 +194,7 @@ impl Headers {
     ///
     /// `packet_len` counts from the BTH to the end of the ICRC. `head` may be shorter, as in a capture with a
     /// short snap length. The payload starts at [`Opcode::headers_len`].
-    #[inline]
+    #[inline(always)]
     pub fn parse(head: &[u8], packet_len: usize) -> Result<(Self, usize), Malformed> {
         let mut rest = Reader(head);
         let [code, flags, pkey @ ..] = rest.take::<4>()?;
@@ -259,7 +259,7 @@ impl Headers {
     ///
     /// # Panics
     /// If `packet` is shorter than [`Self::packet_len`].
-    #[inline]
+    #[inline(always)]
     pub fn write<'a>(&self, packet: &'a mut [u8], payload_len: usize) -> &'a mut [u8] {
         let Bth { opcode, solicited, becn, ack_request, pkey, dest_qp, psn } = self.bth;
         let pad = payload_len.wrapping_neg() % 4;

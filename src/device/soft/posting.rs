@@ -126,7 +126,7 @@ impl SendQueue {
     ///
     /// # Safety
     /// Its list must be readable, its inline data too, and its address handle null or alive.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(&mut self, request: &SendRequest) -> Result<u32> {
         let inline = request.flags.contains(SendFlags::INLINE);
         // SAFETY: the caller's promise is the same.
@@ -166,7 +166,7 @@ impl SendQueue {
         Ok(work.length)
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(&self, request: &SendRequest, sges: &[Sge], length: u64) -> Result<()> {
         let (op, inline) = (request.op, request.flags.contains(SendFlags::INLINE));
         let fault = if op.0 > Op::FETCH_ADD.0 {
@@ -247,7 +247,7 @@ impl RecvQueue {
 
     /// # Safety
     /// No other thread may be posting to this queue, and each request's list must be readable.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(&self, requests: &[RecvRequest]) -> std::result::Result<(), PostError> {
         // SAFETY: the caller is the only poster.
         let ring = unsafe { self.requests.get() };

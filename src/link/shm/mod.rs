@@ -95,7 +95,7 @@ impl Shm {
 }
 
 impl Link for Shm {
-    #[inline]
+    #[inline(always)]
     fn send(
         &mut self,
         route: &Route,

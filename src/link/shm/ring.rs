@@ -76,6 +76,21 @@ impl Ring {
     }
 
     #[inline]
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    fn prefetch(&self, offset: usize, to_write: bool) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch reads and writes nothing, wherever it points. Processors without `prefetchw` skip it.
+        unsafe {
+            let line = self.memory.as_ptr().wrapping_add(offset);
+            if to_write {
+                std::arch::asm!("prefetchw [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
+            } else {
+                std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
+            }
+        }
+    }
+
+    #[inline]
     fn left(&self) -> usize {
         self.memory.len() - self.at
     }
@@ -113,7 +128,7 @@ impl Writer {
     }
 
     /// Appends a packet of `length` bytes, whose all but last four `fill` writes. Returns false if there is no room.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, traffic_class: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let stored = length - ICRC_LEN;
         let record = record_len(stored);
@@ -164,6 +179,8 @@ impl Writer {
     pub fn publish(&mut self) {
         if let Some((at, stamp)) = self.withheld.take() {
             self.ring.word(at).store(stamp, Release);
+            // The reader is about to wait on the next line, and has no use yet for the one after it.
+            self.ring.prefetch(self.ring.at + LINE, true);
         }
     }
 
@@ -210,6 +227,9 @@ impl Reader {
             // SAFETY: the record ends at least a line before the mapping does.
             let packet =
                 unsafe { Span::new(ring.memory.as_ptr().add(ring.at + record - stored), stored + ICRC_LEN) };
+            // The misses for the rest of this record and for the next stamp overlap with the work on this one.
+            ring.prefetch(ring.at + LINE, false);
+            ring.prefetch(ring.at + record, false);
             deliver((description >> 32) as u8, packet);
             ring.advance(record);
         }

@@ -66,7 +66,7 @@ impl Batch {
         self.seed = self.seeds[0].get(peer, segment, || Seed::of_datagram(self.local, peer, segment));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, length: usize, fill: impl FnOnce(&mut [u8])) {
         self.closed = length < self.segment;
         let seed = match self.closed {

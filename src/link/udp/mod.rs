@@ -30,7 +30,8 @@ pub struct Udp {
     local: SocketAddr,
     batch: Batch,
     incoming: Box<[u8]>,
-    seeds: SeedCache,
+    /// For whole segments, and for short last ones.
+    seeds: [SeedCache; 2],
     counters: Counters,
 }
 
@@ -76,7 +77,7 @@ pub fn open(target: &str, options: &mut Options, traffic_class: u8) -> Result<Op
         local,
         batch: Batch::new(local, segments),
         incoming: vec![0; 1 << 16].into(),
-        seeds: SeedCache::default(),
+        seeds: Default::default(),
         counters: Counters::default(),
     };
     Ok(Opened { link, control: Box::new(UdpControl { socket, address }), properties })
@@ -103,7 +104,7 @@ fn bind(address: &LocalAddress, port: Option<u16>) -> Result<UdpSocket> {
 }
 
 impl Link for Udp {
-    #[inline]
+    #[inline(always)]
     fn send(
         &mut self,
         route: &Route,
@@ -132,9 +133,13 @@ impl Link for Udp {
         let (source, counters) = (datagram.origin.source, &mut self.counters);
         // A socket does not show the IPv4 ID. Ours count up from 0 within a batch; any other has to be solved for.
         let mut expected_id: u16 = 0;
+        let (mut seed, mut seeded_len) = (Seed::default(), 0);
         for packet in self.incoming[..datagram.length].chunks(datagram.segment.max(1)) {
-            let seed =
-                self.seeds.get(source, packet.len(), || Seed::of_datagram(source, self.local, packet.len()));
+            if packet.len() != seeded_len {
+                let cache = &mut self.seeds[usize::from(packet.len() < datagram.segment)];
+                seeded_len = packet.len();
+                seed = cache.get(source, seeded_len, || Seed::of_datagram(source, self.local, seeded_len));
+            }
             match icrc::mismatch(seed.with_id(expected_id), packet) {
                 Some(0) => deliver(&datagram.origin, packet.into()),
                 Some(mismatch) => match icrc::solve_id(mismatch, packet.len()).filter(|_| source.is_ipv4()) {

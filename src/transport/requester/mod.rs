@@ -82,7 +82,7 @@ impl Requester {
     }
 
     /// Retires what is acknowledged and, in the error state, all the rest. Returns false if it must wait for room.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, common: &Common, host: &mut impl Queues) -> bool {
         while self.retired != self.acked.index || common.state == QpState::Error {
             let Some(work) = host.work(self.retired) else { break };

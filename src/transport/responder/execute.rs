@@ -71,7 +71,7 @@ impl Executor {
     }
 
     /// Takes a packet of a SEND or WRITE. After `NotReady` nothing has changed, so the same packet may come again.
-    #[inline]
+    #[inline(always)]
     pub fn deliver(
         &mut self,
         parameters: &Parameters,
@@ -100,7 +100,7 @@ impl Executor {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver_send(
         &mut self,
         parameters: &Parameters,
@@ -138,7 +138,7 @@ impl Executor {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver_write(
         &mut self,
         parameters: &Parameters,
@@ -198,7 +198,7 @@ impl Executor {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn hold_receive(&mut self, host: &mut impl Queues) -> Result<Receive, Refusal> {
         if self.receive.is_none() && self.report(host) {
             self.receive = host.take_receive();
@@ -206,7 +206,7 @@ impl Executor {
         self.receive.ok_or(Refusal::NotReady)
     }
 
-    #[inline]
+    #[inline(always)]
     fn end_receive(&mut self, host: &mut impl Queues, completion: Completion, solicited: bool) {
         (self.message, self.receive) = (Message::None, None);
         if !host.complete_receive(&completion, solicited) {
@@ -239,7 +239,7 @@ impl Executor {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn arrived(
     parameters: &Parameters,
     receive: Receive,

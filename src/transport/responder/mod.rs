@@ -60,7 +60,7 @@ impl Responder {
         (self.expected, self.delivered) = (first, first - 1);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn on_request(
         &mut self,
         common: &mut Common,

@@ -29,12 +29,12 @@ pub struct Incoming<'a> {
 }
 
 impl<Io> Queues for Context<'_, Io> {
-    #[inline]
+    #[inline(always)]
     fn work(&mut self, index: u32) -> Option<Work> {
         self.ends.sends.get(index).map(|(posted, _)| posted.work)
     }
 
-    #[inline]
+    #[inline(always)]
     fn retire_work(&mut self, completion: Option<&Completion>) -> bool {
         let Some(completion) = completion else { return self.ends.pop_send() };
         // The slot is freed first, since a program that sees the completion may post at once.
@@ -42,7 +42,7 @@ impl<Io> Queues for Context<'_, Io> {
         queue.has_room() && self.ends.pop_send() && queue.push(completion, false)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_receive(&mut self) -> Option<Receive> {
         let queue = match &mut self.ends.receives {
             ReceiveSource::Own(queue) => queue,
@@ -63,7 +63,7 @@ impl<Io> Queues for Context<'_, Io> {
         Some(posted.receive)
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete_receive(&mut self, completion: &Completion, solicited: bool) -> bool {
         self.resources.completion_queues[self.ends.recv_cq].push(completion, solicited)
     }
@@ -79,7 +79,7 @@ impl<Io> Context<'_, Io> {
         Reach { domain: self.ends.domain, key: range.rkey, address: range.address, length: range.length }
     }
 
-    #[inline]
+    #[inline(always)]
     fn store(&mut self, sink: Sink, bytes: Span<'_>) -> Result<(), Denied> {
         let regions = &self.resources.regions;
         let (list, offset) = match sink {
@@ -102,11 +102,17 @@ impl<Io> Context<'_, Io> {
                 return Ok(());
             }
         };
-        list.visit(offset as usize, bytes.len(), |reach, within, at, length| {
-            regions
-                .writable(reach, Access::LOCAL_WRITE)
-                .map(|target| target.part(within, length).fill_from(bytes.part(at, length)))
-        })
+        match list
+            .only_entry()
+            .filter(|entry| bytes.len() > 0 && offset as usize + bytes.len() <= entry.length as usize)
+        {
+            Some(entry) => {
+                let target = regions.writable(entry, Access::LOCAL_WRITE).ok_or(Denied)?;
+                target.part(offset as usize, bytes.len()).fill_from(bytes);
+                Ok(())
+            }
+            None => list.scatter(regions, offset as usize, bytes),
+        }
     }
 }
 
@@ -116,7 +122,7 @@ impl Inbound for Context<'_, Incoming<'_>> {
         self.resources.regions.readable(self.reach(range), access).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     fn store_payload(&mut self, sink: Sink) -> Result<(), Denied> {
         self.store(sink, self.io.payload)
     }
@@ -145,7 +151,7 @@ impl Inbound for Context<'_, Incoming<'_>> {
 }
 
 impl<L: Link> Outbound for Context<'_, &mut L> {
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, headers: &Headers, source: Source) -> Result<(), Unsent> {
         let (regions, mut path) = (&self.resources.regions, self.ends.path.as_ref());
         let payload = match source {
@@ -171,8 +177,14 @@ impl<L: Link> Outbound for Context<'_, &mut L> {
         let traffic_class =
             if headers.bth.opcode.code() == Opcode::CNP.code() { CNP_TRAFFIC_CLASS } else { *traffic_class };
         let length = payload.len();
-        let fill = |packet: &mut [u8]| payload.copy_to(regions, headers.write(packet, length));
-        if self.io.send(route, traffic_class, headers.packet_len(length), fill) {
+        let packet_len = headers.packet_len(length);
+        if self.io.send(
+            route,
+            traffic_class,
+            packet_len,
+            #[inline(always)]
+            |packet| payload.copy_to(regions, headers.write(packet, length)),
+        ) {
             Ok(())
         } else {
             Err(Unsent::Busy)
@@ -199,6 +211,36 @@ impl<'a> List<'a> {
         })
     }
 
+    /// Nearly every list has one entry, and takes a short way.
+    #[inline(always)]
+    fn only_entry(self) -> Option<Reach> {
+        Self { count: 1, ..self }.entries().next().filter(|_| self.count == 1)
+    }
+
+    #[inline(never)]
+    fn scatter(self, regions: &Regions, offset: usize, bytes: Span<'_>) -> Result<(), Denied> {
+        self.visit(offset, bytes.len(), |reach, within, at, length| {
+            let target = regions.writable(reach, Access::LOCAL_WRITE)?;
+            target.part(within, length).fill_from(bytes.part(at, length));
+            Some(())
+        })
+    }
+
+    /// The list must be readable.
+    #[inline(never)]
+    fn gather(self, regions: &Regions, offset: usize, to: &mut [u8]) {
+        let copied = self.visit(offset, to.len(), |entry, within, at, part| {
+            regions.readable(entry, Access::empty())?.part(within, part).copy_to(&mut to[at..][..part]);
+            Some(())
+        });
+        debug_assert!(copied.is_ok());
+    }
+
+    #[inline(never)]
+    fn is_readable(self, regions: &Regions) -> bool {
+        self.entries().all(|entry| entry.length == 0 || regions.readable(entry, Access::empty()).is_some())
+    }
+
     /// Calls `each(entry, offset in the entry, offset in the range, length)` for the entries that cover a range.
     #[inline]
     fn visit(
@@ -220,17 +262,14 @@ impl<'a> List<'a> {
     }
 
     /// A range of the list, if all of the list is readable: a request with a bad entry sends nothing.
-    #[inline]
+    #[inline(always)]
     fn payload(self, regions: &'a Regions, offset: usize, length: usize) -> Option<Payload<'a>> {
-        if self.count == 1 && length > 0 {
-            return Some(Payload::Whole(
-                regions.readable(self.entries().next()?, Access::empty())?.part(offset, length),
-            ));
+        match self.only_entry().filter(|_| length > 0) {
+            Some(entry) => {
+                Some(Payload::Whole(regions.readable(entry, Access::empty())?.part(offset, length)))
+            }
+            None => self.is_readable(regions).then_some(Payload::Scattered { list: self, offset, length }),
         }
-        let readable = self
-            .entries()
-            .all(|entry| entry.length == 0 || regions.readable(entry, Access::empty()).is_some());
-        readable.then_some(Payload::Scattered { list: self, offset, length })
     }
 }
 
@@ -249,18 +288,11 @@ impl Payload<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn copy_to(&self, regions: &Regions, to: &mut [u8]) {
         match *self {
             Self::Whole(span) => span.copy_to(to),
-            Self::Scattered { list, offset, length } => {
-                let copied = list.visit(offset, length, |entry, within, at, part| {
-                    regions
-                        .readable(entry, Access::empty())
-                        .map(|from| from.part(within, part).copy_to(&mut to[at..][..part]))
-                });
-                debug_assert!(copied.is_ok());
-            }
+            Self::Scattered { list, offset, .. } => list.gather(regions, offset, to),
         }
     }
 }

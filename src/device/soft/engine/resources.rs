@@ -64,7 +64,7 @@ impl Completions {
     }
 
     /// Returns false if the queue is full.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, completion: &Completion, solicited: bool) -> bool {
         let timestamp = if self.timestamps { clock::now() } else { 0 };
         if !self.ring.push(Completion { timestamp, ..*completion }) {

@@ -17,7 +17,7 @@ use crate::memory::Span;
 use crate::transport::{Arrival, Blocked, Load, Wheel};
 use crate::types::{Counters, QpState};
 use crate::wire::ip::ECN_MASK;
-use crate::wire::{Headers, MAX_HEADERS_LEN, ROCE_PORT};
+use crate::wire::{BTH_LEN, Headers, MAX_HEADERS_LEN, Opcode, ROCE_PORT};
 
 pub struct Core {
     pub resources: Resources,
@@ -129,11 +129,9 @@ impl Core {
     }
 
     /// Takes in a packet whose ICRC is right. [`Self::end_burst`] must follow the last one.
-    #[inline]
+    #[inline(never)]
     pub fn receive(&mut self, origin: &Origin, packet: Span<'_>, now: u64) {
-        // The headers are copied before they are read, because a peer can change a shared ring at any time.
-        let mut head = [0; MAX_HEADERS_LEN];
-        let Ok((headers, payload_len)) = Headers::parse(packet.copy_start(&mut head), packet.len()) else {
+        let Some((headers, payload_len)) = parse(packet) else {
             self.counters.dropped_malformed += 1;
             return;
         };
@@ -231,8 +229,23 @@ impl Core {
     }
 }
 
+/// The headers are copied before they are read, because a peer can change a shared ring at any time.
+#[inline(always)]
+fn parse(packet: Span<'_>) -> Option<(Headers, usize)> {
+    let bth = packet.first_words::<{ BTH_LEN / 4 }>()?;
+    if Opcode::new(bth[0][0])?.headers_len() == BTH_LEN {
+        return Headers::parse(bth.as_flattened(), packet.len()).ok();
+    }
+    Headers::parse(packet.copy_start(&mut [0; MAX_HEADERS_LEN]), packet.len()).ok()
+}
+
 /// NICs send from any port, to spread flows over paths. Only an adverb device on a later port sends from its own.
 #[inline]
 fn comes_from(peer: &SocketAddr, source: &SocketAddr) -> bool {
-    peer.ip() == source.ip() && (peer.port() == ROCE_PORT || peer.port() == source.port())
+    let same_host = match (peer, source) {
+        (SocketAddr::V4(peer), SocketAddr::V4(source)) => peer.ip() == source.ip(),
+        (SocketAddr::V6(peer), SocketAddr::V6(source)) => peer.ip() == source.ip(),
+        _ => false,
+    };
+    same_host && (peer.port() == ROCE_PORT || peer.port() == source.port())
 }
