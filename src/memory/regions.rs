@@ -109,7 +109,7 @@ impl Regions {
         key as usize & (self.slots.len() - 1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn locate(&self, reach: Reach, access: Access) -> Option<*mut u8> {
         let (key, region) = self.slots[self.slot(reach.key)].as_ref()?;
         let offset = reach.address.checked_sub(region.address)?;
@@ -119,14 +119,14 @@ impl Regions {
     }
 
     /// The range, if key, domain and bounds are right and the region has `access`.
-    #[inline]
+    #[inline(always)]
     pub fn readable(&self, reach: Reach, access: Access) -> Option<Span<'_>> {
         // SAFETY: the range is inside a region, which stays mapped until `remove` can borrow the table.
         self.locate(reach, access).map(|start| unsafe { Span::new(start, reach.length as usize) })
     }
 
     /// Like `readable`, for an `access` that allows writing.
-    #[inline]
+    #[inline(always)]
     pub fn writable(&self, reach: Reach, access: Access) -> Option<SpanMut<'_>> {
         let start = self.locate(reach, access).filter(|_| access.intersects(WRITING))?;
         // SAFETY: as in `readable`, and a region with such a right is writable.

@@ -223,7 +223,7 @@ impl Headers {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn parse_extensions(&mut self, mut rest: Reader<'_>) -> Result<(), Malformed> {
         let opcode = self.bth.opcode;
         if opcode.has(part::DETH) {
@@ -278,7 +278,7 @@ impl Headers {
         &mut body[..payload_len]
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_extensions(&self, mut out: Writer<'_>) {
         let opcode = self.bth.opcode;
         if opcode.has(part::DETH) {

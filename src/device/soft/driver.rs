@@ -12,14 +12,18 @@ use std::time::Duration;
 use super::engine::{Acks, Engine, Flush};
 use super::numbering;
 use super::summons::Summons;
+use super::watchdog::Watchdog;
+use crate::clock;
 use crate::device::signal::Signal;
 use crate::error::Result;
 use crate::queue::{Claimed, Handover, Watch};
 
 /// After a poll, this many posts go out at once: enough for the usual data, flag and doorbell.
 const EAGER_POSTS: u32 = 4;
-/// A program that made this many posts between its last two polls is streaming, and gets only one.
+/// A program that posted this many requests between its last two polls is streaming, and gets only one.
 const STREAMING_POSTS: u32 = 8;
+/// And not even that one behind this many requests: it has to poll for those before it can go on for long.
+const DEEP_BACKLOG: u32 = 128;
 /// Held posts are turned into packets when they weigh this much. A request weighs its bytes, plus `REQUEST_WEIGHT`.
 const BATCH_WEIGHT: u32 = 64 * 1024;
 const REQUEST_WEIGHT: u32 = 2048;
@@ -29,7 +33,6 @@ const LOSSES_BEFORE_YIELDING: u32 = 64;
 /// Hints about the program's habits. Races between threads only blur them.
 #[derive(Default)]
 struct Habits {
-    polled: AtomicBool,
     posts: AtomicU32,
     streaming: AtomicBool,
     held_weight: AtomicU32,
@@ -39,34 +42,41 @@ struct Habits {
 pub struct Driver {
     handover: Handover<Engine>,
     habits: Habits,
-    /// There is a progress thread, so work may be left for later.
-    has_stand_in: bool,
+    /// The progress thread's, if there is one. Only then may work be left for later.
+    watchdog: Option<Arc<Watchdog>>,
+    pollers_wind_it: bool,
     /// Wakes the progress thread.
     pub alarm: Signal,
     pub summons: Arc<Summons>,
 }
 
 impl Driver {
-    pub fn new(engine: Engine, has_stand_in: bool) -> Result<Self> {
+    pub fn new(engine: Engine, watchdog: Option<Arc<Watchdog>>) -> Result<Self> {
         Ok(Self {
             summons: engine.core.summons.clone(),
+            pollers_wind_it: !engine.shuns_system_calls(),
             handover: Handover::new(engine, numbering::TABLE_LEN),
             habits: Habits::default(),
-            has_stand_in,
+            watchdog,
             alarm: Signal::new()?,
         })
     }
 
     /// Sees to `requests` new requests, with `bytes` in all, in the send queue of the queue pair at `index`.
+    /// `backlog` tells how many that queue holds in all.
     #[inline]
-    pub fn posted(&self, index: u32, requests: u32, bytes: u32) {
-        if !self.has_stand_in {
+    pub fn posted(&self, index: u32, requests: u32, bytes: u32, backlog: impl FnOnce() -> u32) {
+        if self.watchdog.is_none() {
             return self.send(index, Flush::All);
         }
         let habits = &self.habits;
         let earlier = habits.posts.load(Relaxed);
-        habits.posts.store(earlier.saturating_add(1), Relaxed);
-        if earlier < if habits.streaming.load(Relaxed) { 1 } else { EAGER_POSTS } {
+        habits.posts.store(earlier.saturating_add(requests), Relaxed);
+        let is_eager = match habits.streaming.load(Relaxed) {
+            true => earlier == 0 && backlog() < requests + DEEP_BACKLOG,
+            false => earlier < EAGER_POSTS,
+        };
+        if is_eager {
             return self.send(index, Flush::All);
         }
         let weight =
@@ -95,17 +105,26 @@ impl Driver {
     /// One round of sending, receiving and timers on the program's thread, unless another thread is at it.
     #[inline]
     pub fn poll(&self) {
-        let habits = &self.habits;
-        habits.polled.store(true, Relaxed);
         let Some(mut engine) = self.handover.claim.try_take() else { return self.lose() };
-        habits.losses.store(0, Relaxed);
+        self.habits.losses.store(0, Relaxed);
         self.end_burst();
-        engine.run(&self.handover.ready, if self.has_stand_in { Acks::MayWait } else { Acks::AtOnce });
+        let received = engine
+            .run(&self.handover.ready, if self.watchdog.is_some() { Acks::MayWait } else { Acks::AtOnce });
+        let now = engine.ran_at;
         self.leave(engine);
+        let Some(watchdog) = &self.watchdog else { return };
+        watchdog.note_poll(now);
+        // A poll that found nothing has time to spare. A summons is answered when the timer fires.
+        if watchdog.is_about_to_fire(now) && !received && self.pollers_wind_it && !self.summons.is_called() {
+            watchdog.wind(now);
+        }
     }
 
     #[cold]
     fn lose(&self) {
+        if let Some(watchdog) = &self.watchdog {
+            watchdog.note_poll(clock::now());
+        }
         if self.habits.losses.fetch_add(1, Relaxed) % LOSSES_BEFORE_YIELDING == LOSSES_BEFORE_YIELDING - 1 {
             thread::yield_now();
         }
@@ -151,11 +170,6 @@ impl Driver {
     /// Wakes the progress thread if it is waiting in this way.
     pub fn wake_from(&self, watch: Watch) {
         self.wake_if(self.handover.rouse(watch));
-    }
-
-    /// Whether the program has polled since the last call.
-    pub fn take_polled(&self) -> bool {
-        self.habits.polled.swap(false, Relaxed)
     }
 
     pub fn set_watch(&self, watch: Watch) {

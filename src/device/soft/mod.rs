@@ -16,6 +16,7 @@ mod shared;
 mod shared_receive_queue;
 mod steering;
 mod summons;
+mod watchdog;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;

@@ -84,6 +84,10 @@ impl SendQueue {
         ))
     }
 
+    pub fn room(&mut self) -> u32 {
+        self.requests.room()
+    }
+
     #[inline]
     pub fn has_room(&mut self) -> bool {
         self.requests.has_room()

@@ -1,8 +1,8 @@
 //! The thread that serves peers while the program is away.
 //!
-//! While the program polls, the thread only wakes once a tick to see that it still does: watching the link from the
-//! same core would preempt it at every packet. Once a tick passes with no poll, or while the program sleeps on a
-//! completion event, the thread watches the link. After a whole tick with nothing to do, it stops ticking.
+//! While the program polls, the thread sleeps on the watchdog: watching the link from the same core would preempt the
+//! program at every packet. Once a tick passes with no poll, or while the program sleeps on a completion event, the
+//! thread watches the link. After a whole tick with nothing to do, it stops ticking.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -13,6 +13,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::driver::Driver;
+use super::watchdog::Watchdog;
 use crate::clock;
 use crate::error::{Error, Result};
 use crate::link::Control;
@@ -22,14 +23,13 @@ use crate::transport::NEVER;
 
 /// A program that polls and then spins on memory needs the thread again and again. Each time that it is needed
 /// within this many ticks of standing back, it stays twice as long, up to the longest stay.
-const RELAPSE_TICKS: u32 = 3;
+const RELAPSE_TICKS: u64 = 4;
 const LONGEST_STAY_TICKS: u64 = 128;
 /// How long to keep away after finding the claim taken.
 const BACK_OFF: u64 = 50_000;
 
-#[derive(Clone, Copy)]
 pub struct Settings {
-    tick: u64,
+    pub watchdog: Arc<Watchdog>,
     cpu: Option<usize>,
 }
 
@@ -39,7 +39,7 @@ impl Settings {
         let enabled = options.switch("progress")?.unwrap_or(true);
         let cpu = options.number("progress_cpu", 0..=1023)?;
         let tick = options.number("takeover_us", 10..=100_000u64)?.unwrap_or(1000) * 1000;
-        Ok(enabled.then_some(Self { tick, cpu }))
+        enabled.then(|| Ok(Self { watchdog: Arc::new(Watchdog::new(tick)?), cpu })).transpose()
     }
 }
 
@@ -60,8 +60,13 @@ pub struct ProgressThread {
 impl ProgressThread {
     pub fn start(settings: Settings, driver: Arc<Driver>, control: Arc<dyn Control>) -> Result<Self> {
         let orders = Arc::new(Orders::default());
-        let stand_in =
-            StandIn { tick: settings.tick, driver: driver.clone(), control, orders: orders.clone() };
+        let stand_in = StandIn {
+            tick: settings.watchdog.tick,
+            watchdog: settings.watchdog,
+            driver: driver.clone(),
+            control,
+            orders: orders.clone(),
+        };
         // Waiting on a channel would leave an allocation in the caller's thread, which valgrind reports as a leak.
         let pinned = Arc::new(OnceLock::new());
         let report = pinned.clone();
@@ -107,6 +112,7 @@ impl Drop for ProgressThread {
 
 struct StandIn {
     tick: u64,
+    watchdog: Arc<Watchdog>,
     driver: Arc<Driver>,
     control: Arc<dyn Control>,
     orders: Arc<Orders>,
@@ -131,18 +137,19 @@ impl StandIn {
     }
 
     /// Does nothing for as long as the program polls in every tick, and returns how many ticks that was.
-    fn stand_back(&self) -> u32 {
+    fn stand_back(&self) -> u64 {
         self.driver.set_watch(Watch::Clock);
-        let mut ticks = 0;
+        let start = clock::now();
         while !self.must_stop() && !self.has_sleepers() {
-            self.sleep(self.tick, None);
-            self.driver.summons.answer();
-            ticks += 1;
-            if !self.driver.take_polled() {
+            let polled_at = self.watchdog.polled_at();
+            if clock::now() >= polled_at + self.tick {
                 break;
             }
+            self.watchdog.wind(polled_at);
+            self.sleep(NEVER, Some(self.watchdog.as_fd()));
+            self.driver.summons.answer();
         }
-        ticks
+        (clock::now() - start) / self.tick
     }
 
     /// Runs the engine until the program turns out to be polling. That is looked at once every `stay`.
@@ -151,7 +158,7 @@ impl StandIn {
         let (mut review_at, mut busy_at) = (now + stay, now);
         while !self.must_stop() {
             if now >= review_at {
-                if self.driver.take_polled() && !self.has_sleepers() {
+                if now < self.watchdog.polled_at() + self.tick && !self.has_sleepers() {
                     return;
                 }
                 review_at = now + stay;
@@ -181,13 +188,13 @@ impl StandIn {
         }
     }
 
-    /// Sleeps for `time`, and returns true if the alarm or `link` cut that short.
-    fn sleep(&self, time: u64, link: Option<BorrowedFd<'_>>) -> bool {
+    /// Sleeps for `time`, and returns true if the alarm or `other` cut that short.
+    fn sleep(&self, time: u64, other: Option<BorrowedFd<'_>>) -> bool {
         let alarm = self.driver.alarm.as_fd();
         let mut watched =
-            [alarm, link.unwrap_or(alarm)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            [alarm, other.unwrap_or(alarm)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         let timeout = Timespec::try_from(Duration::from_nanos(time)).ok().filter(|_| time != NEVER);
-        let Ok(ready) = poll(&mut watched[..1 + usize::from(link.is_some())], timeout.as_ref()) else {
+        let Ok(ready) = poll(&mut watched[..1 + usize::from(other.is_some())], timeout.as_ref()) else {
             thread::sleep(Duration::from_nanos(BACK_OFF));
             return true;
         };

@@ -60,7 +60,8 @@ impl Shared {
         let capacity = Load { packets: properties.capacity.packets, bytes: properties.capacity.bytes };
         let (control, event_signal) = (Arc::<dyn Control>::from(control), Arc::new(Signal::new()?));
         let engine = Engine::new(link, properties.local, capacity, event_signal.clone());
-        let driver = Arc::new(Driver::new(engine, settings.is_some())?);
+        let driver =
+            Arc::new(Driver::new(engine, settings.as_ref().map(|settings| settings.watchdog.clone()))?);
         let progress = settings
             .map(|settings| ProgressThread::start(settings, driver.clone(), control.clone()))
             .transpose()?;

@@ -22,8 +22,12 @@ impl Summons {
         self.called.store(true, Ordering::Relaxed);
     }
 
+    pub fn is_called(&self) -> bool {
+        self.called.load(Ordering::Relaxed)
+    }
+
     pub fn answer(&self) {
-        if self.called.load(Ordering::Relaxed) {
+        if self.is_called() {
             self.called.store(false, Ordering::Relaxed);
             self.start.lock().ok().and_then(|mut slot| slot.take()).into_iter().for_each(|start| start());
         }

@@ -71,11 +71,13 @@ impl Requester {
             let (mut headers, source, after) = packet(parameters, &work, at);
             allowance = allowance - after.since(&at);
             let repeats = at.psn != self.frontier;
+            // Asking at every stop would cut the window into ever smaller bursts, so one ACK on its way is enough.
             let must_stop = in_flight + 1 >= window || allowance.packets == 0 || allowance.bytes == 0;
+            let would_stall = must_stop && !self.acked.psn.is_before(self.asked.0.psn);
             let awaited = after.index != at.index && work.flags.contains(SendFlags::SIGNALED);
             let asks = fetches
                 || awaited
-                || must_stop
+                || would_stall
                 || repeats && after.psn == self.frontier
                 || self.is_time_to_ask(parameters, &after, window, now);
             headers.bth.ack_request = asks;

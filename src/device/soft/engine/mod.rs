@@ -29,6 +29,8 @@ use crate::types::Counters;
 const ROUNDS_BEFORE_TIMERS: u32 = 32;
 /// After a held ACK was left for the progress thread, this many go out at once.
 const HASTY_ACKS: u32 = 64;
+/// A burst this long is no ping-pong: its sender waits for the ACK, not for a reply.
+const STREAM_PACKETS: u32 = 8;
 /// How soon to try again when the link has no room.
 const LINK_RETRY: u64 = 20_000;
 
@@ -57,12 +59,19 @@ pub struct Engine {
     busy_rounds: u32,
     holds_acks: bool,
     hasty_acks: u32,
+    /// When the last round ran.
+    pub ran_at: u64,
 }
 
 impl Engine {
     pub fn new(link: AnyLink, local: SocketAddr, capacity: Load, event_signal: Arc<Signal>) -> Self {
         let core = Core::new(local, capacity, event_signal);
-        Self { link, core, unflushed: false, busy_rounds: 0, holds_acks: false, hasty_acks: 0 }
+        Self { link, core, unflushed: false, busy_rounds: 0, holds_acks: false, hasty_acks: 0, ran_at: 0 }
+    }
+
+    /// Whether polling must make no system call.
+    pub fn shuns_system_calls(&self) -> bool {
+        matches!(self.link, AnyLink::Shm(_))
     }
 
     /// Gives a turn to each queue pair that has something to send.
@@ -93,16 +102,20 @@ impl Engine {
         self.send(ready, Flush::All);
 
         let (core, now) = (&mut self.core, clock::now());
-        let received = with_link!(&mut self.link, |link| link
-            .receive(|origin, packet| core.receive(origin, packet, now)));
+        let mut packets = 0;
+        let received = with_link!(&mut self.link, |link| link.receive(|origin, packet| {
+            packets += 1;
+            core.receive(origin, packet, now);
+        }));
         core.end_burst(now);
+        self.ran_at = now;
         self.busy_rounds = if received { (self.busy_rounds + 1) % ROUNDS_BEFORE_TIMERS } else { 0 };
         if self.busy_rounds == 0 {
             core.fire_timers(now);
         }
 
         if core.has_active() {
-            if core.is_urgent() || acks != Acks::MayWait || self.hasty_acks > 0 {
+            if core.is_urgent() || packets >= STREAM_PACKETS || acks != Acks::MayWait || self.hasty_acks > 0 {
                 self.hasty_acks = self.hasty_acks.saturating_sub((acks == Acks::MayWait).into());
                 self.transmit(Flush::All);
             } else {
