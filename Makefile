@@ -21,7 +21,7 @@ CXXFLAGS ?= -O2 -g
 MPICXX ?= mpicxx
 
 # yes or no: whether the library and the command can drive RDMA hardware.
-libclang := $(LIBCLANG_PATH) $(wildcard /usr/lib/llvm*/lib*/libclang*.so* /usr/lib/libclang*.so* /usr/lib64/libclang*.so*)
+libclang := $(LIBCLANG_PATH) $(wildcard $(foreach folder,/usr/lib/llvm*/lib* /usr/lib /usr/lib64,$(folder)/libclang.so* $(folder)/libclang-[0-9]*.so*))
 VERBS ?= $(if $(strip $(libclang)),$(shell pkg-config --exists libibverbs librdmacm 2>/dev/null && echo yes || echo no),no)
 ifeq ($(filter yes no,$(VERBS)),)
 $(error VERBS is '$(VERBS)'; it takes yes or no)

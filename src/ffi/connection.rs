@@ -251,7 +251,7 @@ pub unsafe extern "C" fn adv_connect(
             source_port: given.source_port.try_into().map_err(no_port)?,
         };
         let qp = &required(qp, "qp")?.0;
-        let peer = resolve(host.trim(), port, qp.endpoint()?.gid.ip().is_ipv4())?;
+        let peer = resolve(host.trim(), port, qp.device().info().gid.ip().is_ipv4())?;
         match known_bits(given.flags, ADV_CONNECT_NO_WAIT, "adv_connect_config.flags")? {
             0 => qp.connect_to(peer, data, &config),
             _ => qp.start_connect(peer, data, &config),

@@ -62,6 +62,11 @@ impl QueuePair {
         Ok(qp)
     }
 
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// Its number, as completions and peers know it.
     #[inline]
     pub fn qpn(&self) -> u32 {
