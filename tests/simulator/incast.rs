@@ -1,8 +1,6 @@
 //! Many senders into one switch port that marks with ECN.
 //!
-//! With `ADVERB_TRACE=DIR` the runs also write their rate and queue depth there, as CSV.
-
-use std::fmt::Write;
+//! With `ADVERB_PLOTS=DIR` the tests also draw their runs there.
 
 use adverb::transport::Load;
 use adverb::transport::host::Work;
@@ -11,6 +9,7 @@ use fastrand::Rng;
 
 use crate::network::{FRAMING, MICROSECOND, MILLISECOND, Medium, Network, Packet};
 use crate::node::{Node, RKEY, parameters};
+use crate::plot::{self, Sample};
 
 const GBIT_PER_S: f64 = 10.0;
 const BYTES_PER_NS: f64 = GBIT_PER_S / 8.0;
@@ -22,7 +21,7 @@ const MOST_MARKED: f64 = 0.2;
 const MESSAGE: u32 = 64 * 1024;
 const SETTLING: u64 = 100 * MILLISECOND;
 const DURATION: u64 = 400 * MILLISECOND;
-const SAMPLE: u64 = 2 * MILLISECOND;
+const SAMPLE: u64 = 4 * MILLISECOND;
 
 /// The even nodes share one port toward the odd ones. The way back is free.
 struct Switch {
@@ -65,7 +64,7 @@ struct Outcome {
     mean_queue_kb: f64,
 }
 
-fn incast(senders: usize, marks: bool) -> Outcome {
+fn incast(senders: usize, marks: bool) -> (Outcome, Vec<Sample>) {
     // What a `udp` device takes its peer to hold.
     let parameters = parameters(4096, Load { packets: 3276, bytes: 1 << 20 });
     let nodes = (0..2 * senders).map(|_| Node::new(parameters, vec![0; MESSAGE as usize], 0, 0)).collect();
@@ -79,7 +78,7 @@ fn incast(senders: usize, marks: bool) -> Outcome {
         ..Work::default()
     };
 
-    let (start, mut trace) = (network.now, String::from("ms,gbit_per_s,queue_kb,drops\n"));
+    let (start, mut trace) = (network.now, Vec::new());
     let (mut settled, mut early_drops, mut queue_sum) = (vec![0.0; senders], 0, 0.0);
     for end in (SAMPLE..=DURATION).step_by(SAMPLE as usize) {
         let mut bytes = vec![0.0; senders];
@@ -94,17 +93,13 @@ fn incast(senders: usize, marks: bool) -> Outcome {
         }
         let (rate, queue) =
             (8.0 * bytes.iter().sum::<f64>() / SAMPLE as f64, network.medium.depth(network.now) / 1e3);
-        writeln!(trace, "{},{rate:.2},{queue:.0},{}", end / MILLISECOND, network.medium.drops).unwrap();
+        trace.push([(end / MILLISECOND) as f64, rate, queue]);
         if end <= SETTLING {
             early_drops = network.medium.drops;
         } else {
             settled.iter_mut().zip(bytes).for_each(|(sum, bytes)| *sum += bytes);
             queue_sum += queue;
         }
-    }
-    if let Some(folder) = std::env::var_os("ADVERB_TRACE") {
-        let name = format!("{senders}-{}.csv", if marks { "ecn" } else { "drop" });
-        std::fs::write(std::path::Path::new(&folder).join(name), trace).unwrap();
     }
 
     let (total, time) = (settled.iter().sum::<f64>(), DURATION - SETTLING);
@@ -115,11 +110,16 @@ fn incast(senders: usize, marks: bool) -> Outcome {
         mean_queue_kb: queue_sum / (time / SAMPLE) as f64,
     };
     println!("simulated, {senders} senders, marking {marks}: {outcome:.3?}");
-    outcome
+    (outcome, trace)
 }
 
 fn check(senders: usize) {
-    let (marked, unmarked) = (incast(senders, true), incast(senders, false));
+    let [(marked, with), (unmarked, without)] = [true, false].map(|marks| incast(senders, marks));
+    if let Some(folder) = std::env::var_os("ADVERB_PLOTS") {
+        let path = std::path::Path::new(&folder).join(format!("incast-{senders}.svg"));
+        plot::draw(&path, &format!("{senders} senders into one 10 Gbit/s port (simulated)"), &with, &without)
+            .unwrap();
+    }
     assert!(marked.goodput >= 0.9 && marked.fairness >= 0.95 && marked.drops == 0, "{marked:?}");
     // The same load overflows the port when nothing tells the senders of the queue.
     assert!(unmarked.drops > 0 && unmarked.mean_queue_kb > marked.mean_queue_kb, "{unmarked:?}");

@@ -4,3 +4,4 @@ mod faults;
 mod incast;
 mod network;
 mod node;
+mod plot;
