@@ -6,7 +6,7 @@
 //            created from alive, so they may be destroyed in any order. After a failure, *out is NULL.
 // Threads    Any call may come from any thread at any time, with two exceptions. Each send queue, receive queue and
 //            completion queue is posted to or polled by one thread at a time, and nobody uses a handle while it is
-//            destroyed.
+//            destroyed. An adv_xsk too is for one thread at a time.
 // Structs    Zero a struct that begins with `size`, then set that to its sizeof. In a configuration struct 0 means
 //            the default, and NULL means all defaults.
 //
@@ -290,6 +290,43 @@
 
 #define ADV_ATTR_RESPONDER_DEPTH 16384
 
+// For adv_xsk_write_headers(): compute the UDP checksum too, which is otherwise left out as zero.
+#define ADV_XSK_CHECKSUM 1
+
+// An XDP mode: the NIC reads and writes our memory.
+#define ADV_XSK_MODE_ZERO_COPY 1
+
+// The driver runs the XDP program, and the kernel copies each frame.
+#define ADV_XSK_MODE_NATIVE 2
+
+// The network stack runs the XDP program, and copies each frame. It works with any driver.
+#define ADV_XSK_MODE_GENERIC 3
+
+// In adv_xsk_config.flags: stamp received frames, allow stamps and checksum offload on sent ones, and switch the
+// NIC's timestamping on.
+#define ADV_XSK_TIMESTAMPS 1
+
+// In adv_xsk_config.flags: add one rule to the NIC that steers the port to `queue`, and receive only there.
+#define ADV_XSK_STEER 2
+
+// In adv_xsk_config.flags: run the driver from adv_xsk_receive(), in place of its interrupts.
+#define ADV_XSK_BUSY_POLL 4
+
+// In adv_xsk_config.flags: set napi_defer_hard_irqs=2 and gro_flush_timeout=2000000 until the socket closes.
+#define ADV_XSK_DEFER_IRQS 8
+
+// In adv_xsk_config.flags: bind without XDP_USE_NEED_WAKEUP.
+#define ADV_XSK_NO_NEED_WAKEUP 16
+
+// In adv_xsk_info.offloads: the NIC stamps received frames.
+#define ADV_XSK_OFFLOAD_RX_TIMESTAMPS 1
+
+// In adv_xsk_info.offloads: the NIC stamps sent frames on request.
+#define ADV_XSK_OFFLOAD_TX_TIMESTAMPS 2
+
+// In adv_xsk_info.offloads: adv_xsk_request_checksum() works.
+#define ADV_XSK_OFFLOAD_CHECKSUM 4
+
 // The way to a peer's device, for UD sends. It goes straight into adv_send_request.address_handle.
 typedef struct adv_address_handle adv_address_handle;
 
@@ -325,6 +362,10 @@ typedef struct adv_region adv_region;
 
 // A shared receive queue: receives that serve several queue pairs.
 typedef struct adv_srq adv_srq;
+
+// AF_XDP rings on an interface. They take the UDP datagrams for one port, and can send any Ethernet frame.
+// One thread at a time may use a socket.
+typedef struct adv_xsk adv_xsk;
 
 // A global identifier. On RoCEv2 it is an IP address, with IPv4 mapped into IPv6.
 typedef uint8_t adv_gid[16];
@@ -675,6 +716,99 @@ typedef struct adv_recv_request {
     uint32_t reserved;
 } adv_recv_request;
 
+// Everything that addresses a UDP datagram on Ethernet. Numbers are in host byte order.
+typedef struct adv_xsk_envelope {
+    // The sender's IP address. An IPv4 one is written as ::ffff:a.b.c.d.
+    adv_gid source;
+    // The receiver's, in the same address family.
+    adv_gid destination;
+    // The sender's MAC address, or the last router's.
+    uint8_t source_mac[6];
+    // The receiver's, or the next router's.
+    uint8_t destination_mac[6];
+    // The sender's UDP port.
+    uint16_t source_port;
+    // The receiver's.
+    uint16_t destination_port;
+    // The 802.1Q tag's priority and VLAN ID, or 0 for no tag.
+    uint16_t vlan;
+    // DSCP and ECN.
+    uint8_t traffic_class;
+    // The time to live.
+    uint8_t hop_limit;
+    // Must be zero.
+    uint32_t reserved[3];
+} adv_xsk_envelope;
+
+// What a socket is opened with.
+typedef struct adv_xsk_config {
+    // sizeof(adv_xsk_config).
+    uint32_t size;
+    // ADV_XSK_TIMESTAMPS, ADV_XSK_STEER, ADV_XSK_BUSY_POLL, ADV_XSK_DEFER_IRQS and ADV_XSK_NO_NEED_WAKEUP.
+    uint32_t flags;
+    // The one IP address to receive on, as text. Default: each that the interface has now.
+    const char *address;
+    // The ADV_XSK_MODE_ to use or fail. Default: the fastest that works.
+    uint32_t mode;
+    // The queue to send on.
+    uint32_t queue;
+    // Frames that each queue holds, a power of two from 64 to 32768. Default 1024, or 512 past eight queues.
+    uint32_t ring_size;
+    // Must be zero.
+    uint32_t reserved;
+} adv_xsk_config;
+
+// What an open socket got, and what it has lost so far.
+typedef struct adv_xsk_info {
+    // Set it to sizeof(adv_xsk_info) before the call.
+    uint32_t size;
+    // One of ADV_XSK_MODE_.
+    uint32_t mode;
+    // The mode and all else in words, with the reason for anything refused. It lasts until adv_close_xsk().
+    const char *description;
+    // ADV_XSK_OFFLOAD_ bits.
+    uint32_t offloads;
+    // The queues that it receives on.
+    uint32_t queues;
+    // Frames that each holds. A frame counts once for every 3840 bytes.
+    uint32_t ring_size;
+    // Bytes in the longest frame that it sends.
+    uint32_t max_frame;
+    // The interface's address.
+    uint8_t mac[6];
+    // Its VLAN ID, or 0.
+    uint16_t vlan;
+    // Frames that found their ring full.
+    uint64_t dropped;
+    // Datagrams for the port that went to the kernel instead: fragmented, with IP options, or from this host.
+    uint64_t bypassed;
+    // Frames that the kernel or the driver refused to send.
+    uint64_t send_errors;
+} adv_xsk_info;
+
+// When a frame passed, in nanoseconds, with 0 for a missing stamp. Never subtract one field from the other.
+typedef struct adv_xsk_timestamps {
+    // On the clock of adv_xsk_now(). Received: when the XDP program saw it. Sent: the earliest time at which the
+    // driver is known to have had it.
+    uint64_t software;
+    // On the NIC's clock.
+    uint64_t hardware;
+} adv_xsk_timestamps;
+
+// A received frame.
+typedef struct adv_xsk_frame {
+    // From the Ethernet header on. They last until the next adv_xsk_receive() or adv_xsk_wait().
+    uint8_t *bytes;
+    // How many they are.
+    uint32_t length;
+    // The queue that it came on.
+    uint32_t queue;
+    // Zero without ADV_XSK_TIMESTAMPS.
+    struct adv_xsk_timestamps timestamps;
+    // Zero.
+    uint64_t reserved[2];
+} adv_xsk_frame;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -959,6 +1093,67 @@ int adv_query_device_counter(const struct adv_device *device, const char *name, 
 
 // Like adv_query_device_counter(), for one queue pair.
 int adv_query_qp_counter(const struct adv_qp *qp, const char *name, uint64_t *value);
+
+// The bytes in front of the payload, in a frame with this envelope.
+size_t adv_xsk_headers_length(const struct adv_xsk_envelope *envelope);
+
+// Writes the headers of a datagram that fills the rest of `frame`. `flags` is 0, or ADV_XSK_CHECKSUM once the
+// payload is in place. Fails with -EMSGSIZE if `length` is less than the headers or more than a datagram has.
+int adv_xsk_write_headers(const struct adv_xsk_envelope *envelope, uint8_t *frame, size_t length, uint32_t flags);
+
+// Reads a frame's envelope, points `payload` into the frame, and returns the payload's length.
+// Fails with -EBADMSG unless it holds a whole UDP datagram. Checksums are not checked.
+int adv_xsk_parse(const uint8_t *frame, size_t length, struct adv_xsk_envelope *envelope, const uint8_t **payload);
+
+// Opens rings for UDP `port` on `interface`. `config` may be NULL. Fails with -EPERM without CAP_NET_RAW,
+// CAP_NET_ADMIN and CAP_BPF, -EBUSY if the interface has an XDP program, and -EADDRINUSE if the port is taken.
+int adv_open_xsk(const char *interface, uint16_t port, const struct adv_xsk_config *config, struct adv_xsk **out);
+
+// Closes the socket, and restores each setting of the interface that it changed.
+void adv_close_xsk(struct adv_xsk *xsk);
+
+// Fills `info`, whose `size` must be set. This makes system calls.
+int adv_query_xsk(const struct adv_xsk *xsk, struct adv_xsk_info *info);
+
+// Gives the envelope for datagrams to `port` at the IP `address`, by the kernel's route and neighbour tables.
+// If the next hop does not answer, it fails with -EHOSTUNREACH after 3.5 seconds.
+int adv_xsk_envelope_to(const struct adv_xsk *xsk,
+                        const char *address,
+                        uint16_t port,
+                        struct adv_xsk_envelope *envelope);
+
+// Turns a request's envelope into that of its reply, which goes back the way that the request came.
+int adv_xsk_envelope_back(const struct adv_xsk *xsk, struct adv_xsk_envelope *envelope);
+
+// Queues a frame of `length` bytes, and points `frame` at it, to be filled before the next adv_xsk_flush().
+// Fails with -ENOMEM while the ring is full, and with -EMSGSIZE below 14 bytes or past `max_frame`.
+int adv_xsk_reserve(struct adv_xsk *xsk, size_t length, uint8_t **frame);
+
+// Asks for the timestamps of the frame that was reserved last, before it is flushed. It needs ADV_XSK_TIMESTAMPS.
+// Of more than 64 that wait for adv_xsk_collect_timestamps(), the oldest is forgotten.
+int adv_xsk_request_timestamps(struct adv_xsk *xsk, uint64_t tag);
+
+// Leaves the UDP checksum of the frame that was reserved last to the NIC. Its headers must be written.
+// Fails with -EOPNOTSUPP without ADV_XSK_OFFLOAD_CHECKSUM.
+int adv_xsk_request_checksum(struct adv_xsk *xsk);
+
+// Sends the reserved frames. Returns 1, or 0 if the driver has not taken them all yet: call it again soon.
+// Fails with -ENETDOWN while the interface is down, and the frames then stay queued.
+int adv_xsk_flush(struct adv_xsk *xsk);
+
+// Gives the tag and timestamps of the oldest request whose frame has left and returns 1, or returns 0 if there is
+// none. Call it often: the software stamp may be as late as the call that notices it.
+int adv_xsk_collect_timestamps(struct adv_xsk *xsk, uint64_t *tag, struct adv_xsk_timestamps *timestamps);
+
+// Lends out up to `capacity` frames from one queue, each queue in turn, and returns how many. It never blocks.
+int adv_xsk_receive(struct adv_xsk *xsk, struct adv_xsk_frame *frames, size_t capacity);
+
+// Sleeps until a frame has arrived and returns 1, or returns 0 after `timeout_ms` or a signal. A negative timeout
+// never passes.
+int adv_xsk_wait(struct adv_xsk *xsk, int timeout_ms);
+
+// Nanoseconds on CLOCK_TAI, the clock of software timestamps.
+uint64_t adv_xsk_now(void);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -38,3 +38,7 @@ mod shared_receive_queue;
 mod post;
 
 mod counters;
+
+mod xsk_envelope;
+
+mod xsk;
