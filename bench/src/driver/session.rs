@@ -16,10 +16,10 @@ use super::rig::Rig;
 use super::tally::{Tally, measurement};
 use super::watch::Watch;
 use crate::control::{Channel, Role, printable};
-use crate::host::CpuMeter;
+use crate::host::{self, CpuMeter};
 use crate::results::{DeviceUsed, Measurement};
 
-/// What a side says of its device.
+/// What a side says of its device and itself.
 #[derive(Serialize, Deserialize)]
 struct Introduction {
     name: String,
@@ -28,12 +28,16 @@ struct Introduction {
     address: Option<IpAddr>,
     mtu: u32,
     swaps_endpoints: bool,
+    boot_id: String,
+    /// The cores that it may run on.
+    cpus: Vec<u32>,
 }
 
 pub struct Session<'a> {
     device: &'a Device,
     channel: &'a mut Channel,
     peer_address: IpAddr,
+    may_share_a_core: bool,
     /// One of the devices connects only by address and port.
     pub needs_cm: bool,
     /// The largest path MTU that both devices take.
@@ -55,6 +59,8 @@ impl<'a> Session<'a> {
             address: Some(info.gid.ip()).filter(|ip| has_one_address && !ip.is_unspecified()),
             mtu: info.mtu,
             swaps_endpoints: info.capabilities.contains(Capabilities::ENDPOINTS),
+            boot_id: host::boot_id(),
+            cpus: host::allowed_cpus()?,
         };
         let peer: Introduction = channel.exchange(&mine)?;
         ensure!(
@@ -69,6 +75,8 @@ impl<'a> Session<'a> {
             device,
             peer_address: peer.address.unwrap_or(channel.peer_address()?.ip()),
             channel,
+            may_share_a_core: mine.boot_id == peer.boot_id
+                && mine.cpus.iter().any(|cpu| peer.cpus.contains(cpu)),
             needs_cm: !(mine.swaps_endpoints && peer.swaps_endpoints),
             max_mtu: mine.mtu.min(peer.mtu),
             path_mtu: None,
@@ -152,7 +160,7 @@ impl<'a> Session<'a> {
             self.channel.send(&())?;
         }
         let meter = CpuMeter::start();
-        let outcome = work(flow, &mut Watch::new(self.channel));
+        let outcome = work(flow, &mut Watch::new(self.channel, self.may_share_a_core));
         let (cpu, counters) = (meter.read(), moved(&before, &self.device.counters().unwrap_or_default()));
         if outcome.is_err() && !counters.is_empty() {
             eprintln!("Counters: {}", list(&counters));

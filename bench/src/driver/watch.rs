@@ -11,7 +11,7 @@ use crate::control::{Channel, NAP, await_readable};
 
 /// Empty polls between looks at the clock.
 const SPINS: u32 = 128;
-/// While the core is ours alone, a shorter wait than this makes no system call, so as not to lengthen a round trip.
+/// A shorter wait than this makes no system call, so as not to lengthen a round trip.
 const UNDISTURBED_NS: u64 = 30_000;
 const CHECK_INTERVAL_NS: u64 = 2_000_000;
 /// A yield that takes longer than this let another thread run.
@@ -34,7 +34,8 @@ pub struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(channel: &'a mut Channel) -> Self {
+    /// It gives its core away only if the other side may need it: any other taker would keep it for milliseconds.
+    pub fn new(channel: &'a mut Channel, may_share_a_core: bool) -> Self {
         Self {
             channel,
             peer_sent: None,
@@ -42,7 +43,7 @@ impl<'a> Watch<'a> {
             quiet_since: None,
             quiet_ns: 0,
             next_check: 0,
-            next_yield: 0,
+            next_yield: if may_share_a_core { 0 } else { u64::MAX },
             yield_interval: 0,
             armed: false,
         }
@@ -81,7 +82,7 @@ impl<'a> Watch<'a> {
             self.armed = !rig.cq.take_event()?;
             return if self.armed { self.check() } else { Ok(()) };
         }
-        if self.quiet_ns < UNDISTURBED_NS && self.yield_interval != 0 {
+        if self.quiet_ns < UNDISTURBED_NS {
             return Ok(());
         }
         if now >= self.next_yield {
