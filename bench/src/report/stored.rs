@@ -5,7 +5,6 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
 
 use crate::results::{Document, SCHEMA};
 
@@ -33,15 +32,17 @@ fn read(path: &Path) -> Result<Document> {
 }
 
 fn parse(text: &str) -> Result<Document> {
-    let json: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .with_context(|| format!("it is not one JSON document ({SOURCES})"))?;
+    let text = text.trim_start_matches('\u{feff}');
+    let json: serde_json::Value =
+        serde_json::from_str(text).with_context(|| format!("it is not one JSON document ({SOURCES})"))?;
     let schema = json["schema"].as_u64().filter(|_| json["results"].is_array());
     let schema = schema.with_context(|| format!("it has no `schema` and `results`; {SOURCES}"))?;
     ensure!(
         schema <= SCHEMA.into(),
         "it has schema {schema}, and this adverb knows up to {SCHEMA}; use a newer one"
     );
-    let document = Document::deserialize(&json).context("a field has the wrong type")?;
+    // From the text again, so that an error names its line.
+    let document: Document = serde_json::from_str(text).context("a field has the wrong type")?;
     ensure!(document.results.len() <= MAX_RESULTS, "it has more than {MAX_RESULTS} results");
     Ok(document)
 }

@@ -11,8 +11,8 @@ const MAX_FRAME: u32 = 1 << 20;
 /// The longest pcapng block, which is also Wireshark's limit.
 const MAX_BLOCK: usize = 16 << 20;
 const MAX_INTERFACES: usize = 1 << 16;
-/// Small enough to stay in the cache between the read and the analysis.
-const READ_SIZE: usize = 128 << 10;
+/// Small enough to stay in the cache between the read and the analysis. A fuzzer's short files need refills too.
+const READ_SIZE: usize = if cfg!(fuzzing) { 500 } else { 128 << 10 };
 const SECOND: u64 = 1_000_000_000;
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 const PCAPNG: [u8; 4] = *b"\n\r\r\n";
