@@ -41,7 +41,7 @@ use libtest_mimic::{Arguments, Completion, Trial};
 use rig::{Hosts, Needs};
 use targets::Target;
 
-/// A named check, run on two freshly opened devices.
+/// A named check, run on two devices.
 #[derive(Clone, Copy)]
 struct Case {
     name: &'static str,

@@ -150,8 +150,7 @@ pub struct Hosts<'t> {
 
 impl<'t> Hosts<'t> {
     pub fn open(target: &'t Target) -> Self {
-        let devices =
-            target.places.each_ref().map(|place| place.inside(|| Device::open(&place.device)).unwrap());
+        let devices = target.open();
         let [a, b] = [0, 1].map(|i| Host {
             place: &target.places[i],
             device: devices[i].clone(),

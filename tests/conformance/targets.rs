@@ -1,8 +1,10 @@
 //! The pairs of devices that the suite runs on.
 
 use std::net::UdpSocket;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+use adverb::DeviceKind;
+use adverb::raw::Device;
 use test_support::{Namespace, skip};
 
 /// A device's name, and where to open it.
@@ -32,6 +34,7 @@ pub struct Target {
     pub name: String,
     pub places: [Place; 2],
     turn: Mutex<()>,
+    kept: OnceLock<[Device; 2]>,
 }
 
 impl Target {
@@ -52,7 +55,12 @@ impl Target {
 
     fn parse(name: &str, pair: &str) -> Self {
         let devices = pair.split_once('+').unwrap_or((pair, pair));
-        Self { name: name.into(), places: <[_; 2]>::from(devices).map(Place::parse), turn: Mutex::default() }
+        Self {
+            name: name.into(),
+            places: <[_; 2]>::from(devices).map(Place::parse),
+            turn: Mutex::default(),
+            kept: OnceLock::new(),
+        }
     }
 
     fn on_veth(name: &str, mtu: u32, devices: [&str; 2]) -> Option<Self> {
@@ -62,7 +70,18 @@ impl Target {
         };
         let places = [(devices[0], a), (devices[1], b)]
             .map(|(device, namespace)| Place { device: device.into(), namespace: Some(namespace) });
-        Some(Self { name: name.into(), places, turn: Mutex::default() })
+        Some(Self { name: name.into(), places, turn: Mutex::default(), kept: OnceLock::new() })
+    }
+
+    /// Software devices are opened anew for each case. Kernel devices keep nothing of one, and are slow to open.
+    pub fn open(&self) -> [Device; 2] {
+        let open =
+            || self.places.each_ref().map(|place| place.inside(|| Device::open(&place.device)).unwrap());
+        let devices = self.kept.get().cloned().unwrap_or_else(open);
+        if devices.iter().all(|device| device.info().kind == DeviceKind::Verbs) {
+            self.kept.get_or_init(|| devices.clone());
+        }
+        devices
     }
 
     /// Waits until no other case has the devices open: an interface takes only one `xdp` device.

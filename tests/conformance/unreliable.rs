@@ -2,7 +2,9 @@
 
 use std::net::IpAddr;
 
-use adverb::{CompletionFlags, Gid, LinkLayer, Op, QpAttributes, QpState, QpType, SendFlags, Status};
+use adverb::{
+    Address, CompletionFlags, Gid, LinkLayer, Op, QpAttributes, QpState, QpType, SendFlags, Status,
+};
 
 use crate::buffer::pattern;
 use crate::rig::{Hosts, Side, of_type, with};
@@ -103,7 +105,9 @@ fn a_datagram_can_be_answered_from_its_header(hosts: &Hosts<'_>) {
         assert_eq!((gid_at(32, 8), gid_at(36, 24)), (a.endpoint().gid, peer.gid));
         sender.gid = gid_at(32, 8);
     }
-    let way_back = hosts.b.way_to(&sender);
+    // With no UDP port in the address, the port follows from the queue pair number.
+    let address = with(|address: &mut Address| (address.gid, address.lid) = (sender.gid, sender.lid));
+    let way_back = hosts.b.place.inside(|| hosts.b.pd.create_address_handle(&address)).unwrap();
     far.write(GRH, b"answered");
     a.expect(2, near.whole());
     b.run(Work::send(far.sge(GRH, 8)).to(&way_back, &sender));

@@ -238,3 +238,14 @@ pub fn mbit_per_s(width: u8, speed: u8) -> u32 {
     let by_bit = |table: &[u32], code: u8| table.get(code.trailing_zeros() as usize).copied().unwrap_or(0);
     by_bit(&LANES, width) * by_bit(&PER_LANE, speed)
 }
+
+/// The largest multiple of 4 that `is_granted` accepts. Drivers may log each refusal, so it provokes few.
+pub fn largest_inline(is_granted: impl Fn(u32) -> bool) -> u32 {
+    // No device is known to take 4096 bytes.
+    let good = (5..=12).map(|bits| 1 << bits).take_while(|&size| is_granted(size)).last().unwrap_or(0);
+    if !is_granted(good + 4) {
+        return good;
+    }
+    let between: Vec<u32> = (good + 8..(2 * good).max(32)).step_by(4).collect();
+    good + 4 + 4 * between.partition_point(|&size| is_granted(size)) as u32
+}

@@ -1,6 +1,6 @@
 use std::net::IpAddr;
 
-use super::{Fabric, Path, Port, PortState, Wish, choose, mbit_per_s};
+use super::{Fabric, Path, Port, PortState, Wish, choose, largest_inline, mbit_per_s};
 use crate::types::LinkLayer::{self, InfiniBand, Iwarp, RoceV1, RoceV2};
 use crate::types::{Address, Gid, GidEntry};
 
@@ -162,4 +162,11 @@ fn rates_are_lanes_times_lane_speed() {
         [(1, 1), (2, 32), (16, 64), (2, 128), (0, 0)].map(|(w, s)| mbit_per_s(w, s)),
         [2500, 100_000, 100_000, 400_000, 0]
     );
+}
+
+#[test]
+fn the_inline_limit_is_found_to_the_word() {
+    for limit in 0..=4096 {
+        assert_eq!(largest_inline(|size| size <= limit), limit / 4 * 4);
+    }
 }

@@ -17,8 +17,6 @@ use crate::types::{Capabilities, Gid, GidEntry, Limits, LinkLayer};
 const ETHERNET: u8 = 2;
 /// `IBV_QPF_GRH_REQUIRED`.
 const GRH_REQUIRED: u8 = 1;
-/// No device is known to take more inline data than this.
-const MOST_INLINE: u32 = 4096;
 
 unsafe extern "C" {
     /// What the inline `ibv_query_gid_table` calls, which rdma-sys leaves out.
@@ -157,8 +155,7 @@ impl Context {
         create(ibv_qp_type::IBV_QPT_RC, 0)?;
         // Some drivers accept any size, and grant less.
         let is_granted = |size| create(ibv_qp_type::IBV_QPT_RC, size).is_ok_and(|granted| granted >= size);
-        let sizes: Vec<u32> = (1..=MOST_INLINE / 4).map(|words| 4 * words).collect();
-        let max_inline = 4 * sizes.partition_point(|&size| is_granted(size)) as u32;
+        let max_inline = port::largest_inline(is_granted);
 
         let mut capabilities = Capabilities::empty();
         capabilities.set(Capabilities::ENDPOINTS | Capabilities::IMMEDIATE, !self.iwarp);
