@@ -26,7 +26,7 @@ pub enum Verdict {
 pub struct Retry {
     /// The last progress, timeout, or send after an idle time.
     silent_since: u64,
-    /// The last send or progress.
+    /// The last send or answer.
     active_at: u64,
     probes: u8,
     /// Doublings of the wait before a probe. They last until a round trip is measured or a loss is proved: a probe
@@ -57,6 +57,11 @@ impl Retry {
     /// An answer could now be to either copy of a packet (Karn's rule).
     pub fn on_retransmit(&mut self) {
         self.timed = None;
+    }
+
+    /// The peer is still working through earlier copies, and a probe would only add to them. The timeout runs on.
+    pub fn on_stale_answer(&mut self, now: u64) {
+        self.active_at = now;
     }
 
     /// The peer has reported a gap, so silence was no sign that the path has become slower than it was.

@@ -30,7 +30,7 @@ impl Requester {
             } else {
                 &mut counters.dropped_out_of_sequence
             } += 1;
-            return;
+            return self.retry.on_stale_answer(now);
         }
         let syndrome = headers.aeth.syndrome;
         let is_ack = matches!(syndrome, Syndrome::Ack(_));
@@ -45,7 +45,7 @@ impl Requester {
         let in_order = self.acked.psn == through;
         self.catch_up(oldest, now);
         match syndrome {
-            _ if !in_order => self.on_lost_response(common, psn),
+            _ if !in_order => self.on_lost_response(common, psn, now),
             Syndrome::Ack(_) if operation != Operation::Acknowledge => {
                 self.on_fetched(common, host, arrival, now)
             }
@@ -99,8 +99,9 @@ impl Requester {
 
     /// The responder is past a READ or atomic whose answer has not come.
     #[cold]
-    fn on_lost_response(&mut self, common: &mut Common, psn: Psn) {
+    fn on_lost_response(&mut self, common: &mut Common, psn: Psn, now: u64) {
         common.counters.dropped_out_of_sequence += 1;
+        self.retry.on_stale_answer(now);
         // Rising PSNs are the rest of the same burst. A falling one means that the repeat has a gap too.
         if self.overtaken_by.replace(psn).is_none_or(|latest| psn.is_before(latest)) {
             self.retry.on_proof_of_loss();

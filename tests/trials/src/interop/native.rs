@@ -58,7 +58,8 @@ impl Peer for Native {
         let mut config = QpConfig::default();
         config.qp_type = qp_type;
         (config.send_depth, config.recv_depth, config.read_depth) = (DEPTH, DEPTH, READ_DEPTH);
-        config.signal_all = true;
+        // An emulated peer on a busy machine can be silent for seconds.
+        (config.signal_all, config.timeout) = (true, 19);
         Ok(self.queues.insert(Queues::new(&self.pd, &config)?).qp.endpoint()?)
     }
 
