@@ -69,7 +69,8 @@ pub fn explain(message: impl Display) {
 /// Sets `errno` for the failed call `name`, and returns it.
 #[cold]
 pub fn fail(name: &str, error: &Error) -> c_int {
-    if error.errno() != libc::EAGAIN {
+    // These two are answers, not faults: no event is waiting, or a GID is empty.
+    if ![libc::EAGAIN, libc::ENODATA].contains(&error.errno()) {
         explain(format_args!("{name}: {error}"));
     }
     // SAFETY: this thread's errno is always writable.

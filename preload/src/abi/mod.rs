@@ -49,7 +49,6 @@ mod queues;
 pub use constants::*;
 pub use device::*;
 pub use queues::*;
-#[allow(unused_imports)]
 pub(crate) use {c_constants, c_structs};
 
 /// A slot for a function that we do not offer. The header's inline wrappers turn null into `EOPNOTSUPP`.

@@ -98,8 +98,7 @@ unsafe extern "C" fn start(cq: *mut ibv_cq_ex, comp_mask: *const u32) -> c_int {
     let mut current = cq.poller.lock();
     let outcome = advance(cq, &mut current);
     if outcome == 0 {
-        // SAFETY: the guard is this latch's, and objects never move.
-        unsafe { cq.poller.keep(current) };
+        current.keep();
     }
     outcome
 }
@@ -114,5 +113,5 @@ unsafe extern "C" fn next(cq: *mut ibv_cq_ex) -> c_int {
 
 unsafe extern "C" fn end(cq: *mut ibv_cq_ex) {
     // SAFETY: the verbs contract: this thread has started a poll of `cq`.
-    drop(unsafe { Cq::called(cq).poller.release() });
+    drop(unsafe { Cq::called(cq).poller.take_back() });
 }

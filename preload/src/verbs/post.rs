@@ -10,7 +10,6 @@ use super::qp::Qp;
 use super::srq::Srq;
 use crate::abi::*;
 use crate::call;
-use crate::latch::lock;
 
 /// Requests converted at a time.
 const BATCH: usize = 32;
@@ -124,7 +123,7 @@ pub unsafe extern "C" fn recv(qp: *mut ibv_qp, head: *mut ibv_recv_wr, bad: *mut
     // SAFETY: the verbs contract. The lock makes this the only poster.
     unsafe {
         let qp = Qp::called(qp);
-        let _receiver = lock(&qp.receiver);
+        let _receiver = qp.receiver.lock();
         post_list("ibv_post_recv", head, bad, |wr| wr.next, recv_request, |all| qp.raw.post_recv(all))
     }
 }
@@ -137,7 +136,7 @@ pub unsafe extern "C" fn srq_recv(
     // SAFETY: the verbs contract. The lock makes this the only poster.
     unsafe {
         let srq = Srq::called(srq);
-        let _poster = lock(&srq.poster);
+        let _poster = srq.poster.lock();
         post_list("ibv_post_srq_recv", head, bad, |wr| wr.next, recv_request, |all| srq.raw.post_recv(all))
     }
 }

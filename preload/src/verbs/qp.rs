@@ -21,7 +21,7 @@ pub struct Pair {
     pub raw: raw::QueuePair,
     /// Held by whoever posts sends. It guards the requests that the `ibv_wr_*` calls are building.
     pub sender: Latch<Batch>,
-    pub receiver: Mutex<()>,
+    pub receiver: Latch,
     /// Held by whoever modifies. It guards the address vector as the program gave it.
     pub vector: Mutex<ibv_ah_attr>,
     /// The operations that `ibv_wr_*` may build, a bit for each, if it was created for that interface.

@@ -2,7 +2,6 @@
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use adverb::{SrqConfig, raw};
@@ -10,13 +9,14 @@ use adverb::{SrqConfig, raw};
 use super::memory::Pd;
 use crate::abi::*;
 use crate::call;
+use crate::latch::Latch;
 use crate::object::{Claim, Kind, Object, Serial};
 
 pub type Srq = Object<SharedQueue>;
 
 pub struct SharedQueue {
     pub raw: raw::SharedReceiveQueue,
-    pub poster: Mutex<()>,
+    pub poster: Latch,
     /// The limit that it is armed with, until the program takes that event.
     pub limit: AtomicU32,
     _pd: Claim,
@@ -44,7 +44,7 @@ pub extern "C" fn ibv_create_srq(pd: Option<&Pd>, wanted: Option<&mut ibv_srq_in
             handle: serial.handle(),
             ..Default::default()
         };
-        let body = SharedQueue { raw, poster: Mutex::default(), limit: 0.into(), _pd: claim };
+        let body = SharedQueue { raw, poster: Latch::default(), limit: 0.into(), _pd: claim };
         Ok(Srq::create(pd.context(), serial, public, body).as_c())
     })
 }

@@ -84,20 +84,17 @@ fn functions() -> ibv_qp_ex {
 }
 
 unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
-    // SAFETY: the verbs contract. The guard is this latch's, and objects never move.
-    unsafe {
-        let sender = &Qp::called(qp).sender;
-        let mut batch = sender.lock();
-        batch.clear();
-        sender.keep(batch);
-    }
+    // SAFETY: the verbs contract.
+    let mut batch = unsafe { Qp::called(qp) }.sender.lock();
+    batch.clear();
+    batch.keep();
 }
 
 unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the verbs contract: this thread has started a batch, so it is the only poster.
     let outcome = unsafe {
         let qp = Qp::called(qp);
-        qp.sender.release().map(|mut batch| batch.post(&qp.raw))
+        qp.sender.take_back().map(|mut batch| batch.post(&qp.raw))
     };
     let outcome = outcome.unwrap_or_else(|| Err(call::invalid("ibv_wr_start was not called")));
     outcome.map_or_else(|error| call::fail("ibv_wr_complete", &error), |()| 0)
@@ -105,7 +102,7 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
 
 unsafe extern "C" fn abort(qp: *mut ibv_qp_ex) {
     // SAFETY: the verbs contract: this thread has started a batch.
-    drop(unsafe { Qp::called(qp).sender.release() });
+    drop(unsafe { Qp::called(qp).sender.take_back() });
 }
 
 /// # Safety
