@@ -115,10 +115,9 @@ fn registering_8_gib_touches_no_page() {
     assert_eq!(region.as_ref().unwrap().size(), 8 << 30);
     let mut resident = vec![0u8; mapping.len() / rustix::param::page_size()];
     // SAFETY: the vector has a byte for each page of the mapping.
-    assert_eq!(
-        unsafe { libc::mincore(mapping.as_ptr().cast_mut().cast(), mapping.len(), resident.as_mut_ptr()) },
-        0
-    );
+    let status =
+        unsafe { libc::mincore(mapping.as_ptr().cast_mut().cast(), mapping.len(), resident.as_mut_ptr()) };
+    assert_eq!(status, 0);
     assert!(resident.iter().all(|page| page & 1 == 0));
 }
 

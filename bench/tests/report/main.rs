@@ -1,5 +1,6 @@
 //! `adverb report`, on results as schema 1 first stored them. That file must never change.
 
+#[expect(dead_code, reason = "only the types are needed here")]
 #[path = "../../src/results.rs"]
 mod results;
 

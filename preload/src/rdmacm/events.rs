@@ -29,7 +29,8 @@ extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
     call::value_or("rdma_destroy_event_channel", (), || {
         // rping, for one, leaves a thread waiting on it, which must go on sleeping. So its four bytes stay.
         table::with(|table| {
-            Ok(table.remove_channel(channel).into_iter().for_each(|public| Box::leak(public).fd = CLOSED))
+            table.remove_channel(channel).into_iter().for_each(|public| Box::leak(public).fd = CLOSED);
+            Ok(())
         })
     });
 }
@@ -111,8 +112,8 @@ unsafe extern "C-unwind" fn rdma_get_cm_event(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> c_int {
-    // SAFETY: the verbs contract.
     call::minus_one("rdma_ack_cm_event", || {
+        // SAFETY: the verbs contract.
         call::required((!event.is_null()).then(|| unsafe { acknowledge(event) }))
     })
 }

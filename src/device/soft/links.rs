@@ -7,6 +7,7 @@ use crate::link::tap::Tap;
 use crate::link::{Opened, shm, udp, xdp};
 use crate::options::DeviceName;
 
+#[expect(clippy::large_enum_variant, reason = "a device has one, and a box would lengthen the data path")]
 pub enum AnyLink {
     Tap(Tap),
     Udp(udp::Udp),

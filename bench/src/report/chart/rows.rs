@@ -105,7 +105,7 @@ impl Rows {
 
 impl Row {
     fn draw_mark(&self, area: &Area<'_>, y: i32, place: impl Fn(f64) -> i32) -> Result<()> {
-        let colour = self.look.colour.mix(if self.look.run % 2 == 0 { 1.0 } else { 0.6 });
+        let colour = self.look.colour.mix(if self.look.run.is_multiple_of(2) { 1.0 } else { 0.6 });
         let bar = |ends: [f64; 2], colour: RGBAColor| {
             let [from, to] = ends.map(&place);
             area.draw(&Rectangle::new(
