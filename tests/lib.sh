@@ -73,4 +73,8 @@ join_namespaces() {
     ip -n "${!host}" addr add "2001:db8::$host/64" dev v0 nodad
     ip -n "${!host}" link set v0 up
   done
+  # The kernel takes up to a second to report the carrier.
+  for host in "$1" "$2"; do
+    until [[ $(ip -n "$host" link show v0) == *"state UP"* ]]; do sleep 0.02; done
+  done
 }
