@@ -23,10 +23,10 @@ stage_for_tests() {
   cc -O1 -Wall -Wextra -Werror -shared -fPIC tests/dropin/quick-clock.c -o "$scratch/lib/quick-clock.so"
 }
 
-# as_nobody NAMESPACE COMMAND...: runs it without root and with no setting of ours, for at most five minutes.
+# as_nobody NAMESPACE COMMAND...: runs it without root and with no setting of ours, for at most two minutes.
 as_nobody() {
   ip netns exec "$1" setpriv --reuid nobody --regid nogroup --clear-groups \
-    env -i -C "$scratch/home" PATH="$scratch/bin:/usr/bin:/bin" HOME="$scratch/home" timeout -k 5 300 "${@:2}"
+    env -i -C "$scratch/home" PATH="$scratch/bin:/usr/bin:/bin" HOME="$scratch/home" timeout -k 5 120 "${@:2}"
 }
 
 # on PLACE COMMAND...: runs it on the drop-in in that namespace, or on Soft-RoCE if PLACE is "guest".
@@ -48,9 +48,7 @@ await_listener() {
       'until { ss -Hltn; rdma resource show cm_id; } | grep LISTEN | grep -qw "$0"; do sleep 0.2; done' "$2"
     return
   fi
-  local service
-  printf -v service %04x "$2"
-  until [[ $(ss -N "$1" -Hlnxt) =~ (:$2|/service/0x...$service)\  ]]; do
+  until [[ $(ss -N "$1" -Hlnxt) =~ (:|/0x.../)$2\  ]]; do
     kill -0 "$3" 2>/dev/null || return
     sleep 0.05
   done
