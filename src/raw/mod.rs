@@ -35,7 +35,7 @@ fn within(what: &str, value: u32, limit_name: &str, limit: u32) -> Result<()> {
     Err(Error::invalid(format!("{what} is {value}, and this device's {limit_name} is {limit}")))
 }
 
-fn check_cq_depth(depth: u32, limits: &crate::Limits) -> Result<()> {
+fn check_cq_depth(depth: u32, limits: &crate::types::Limits) -> Result<()> {
     if depth == 0 {
         return Err(Error::invalid("a completion queue needs a depth of at least 1"));
     }

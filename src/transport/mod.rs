@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod cm;
+mod common;
 pub mod host;
 mod pacer;
 mod queue_pair;
@@ -15,7 +16,8 @@ mod retry;
 mod wheel;
 mod window;
 
-pub use queue_pair::{Arrival, Blocked, Load, MAX_MESSAGE, MAX_READ_DEPTH, Parameters, QueuePair};
+pub use common::{Arrival, Blocked, Load, MAX_MESSAGE, MAX_READ_DEPTH, Parameters};
+pub use queue_pair::QueuePair;
 pub use wheel::Wheel;
 
 /// A deadline that never comes.

@@ -93,7 +93,7 @@ impl Mailbox {
     pub fn route(&self, to: SocketAddr) -> Result<soft::AddressHandle> {
         self.pd.create_address_handle(&Address {
             udp_port: to.port(),
-            ..Address::from(crate::Gid::from(to.ip()))
+            ..Address::from(crate::types::Gid::from(to.ip()))
         })
     }
 

@@ -10,8 +10,8 @@ mod send;
 use cursor::Cursor;
 
 use super::Parameters;
+use super::common::{Common, Load};
 use super::host::{Queues, Work};
-use super::queue_pair::{Common, Load};
 use super::retry::Retry;
 use super::window::Window;
 use crate::types::{Completion, CompletionKind, Op, QpState, SendFlags, Status};

@@ -1,8 +1,8 @@
 //! What a requester makes of answers and of silence.
 
 use super::{Cursor, Requester};
+use crate::transport::common::Common;
 use crate::transport::host::{Inbound, Queues, Sink};
-use crate::transport::queue_pair::Common;
 use crate::transport::retry::Verdict;
 use crate::transport::{Arrival, NEVER, Parameters};
 use crate::types::{Op, QpState, Status};

@@ -1,8 +1,8 @@
 //! Sending requests: segmentation, the limits on what is in flight, and when to ask for an ACK.
 
 use super::{Cursor, Requester};
+use crate::transport::common::Common;
 use crate::transport::host::{Outbound, Queues, Source, Unsent, Work};
-use crate::transport::queue_pair::Common;
 use crate::transport::{Blocked, Load, MILLISECOND, Parameters};
 use crate::types::{Op, QpState, QpType, SendFlags, Status};
 use crate::wire::{Deth, Headers, Opcode, Position, Reth};

@@ -2,8 +2,8 @@
 
 use alloc::collections::VecDeque;
 
+use crate::transport::common::Common;
 use crate::transport::host::{Outbound, Source, Unsent};
-use crate::transport::queue_pair::Common;
 use crate::transport::{Blocked, MAX_READ_DEPTH, Parameters};
 use crate::types::QpType;
 use crate::wire::{Headers, Opcode, Position, Psn, Reth};

@@ -6,8 +6,8 @@ mod execute;
 use answers::{Answers, Content};
 use execute::{Executor, Refusal};
 
+use super::common::Common;
 use super::host::{Inbound, Outbound, Queues, Source};
-use super::queue_pair::Common;
 use super::{Arrival, Blocked, MAX_MESSAGE, MICROSECOND, NEVER, Parameters};
 use crate::types::{Access, EventKind, QpState, QpType};
 use crate::wire::{Aeth, Headers, Nak, Opcode, Operation, Psn, Syndrome};

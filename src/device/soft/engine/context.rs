@@ -3,8 +3,9 @@
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
 
-use super::pair::{Ends, Path, ReceiveSource, SGE_LEN, read_list};
+use super::pair::{Ends, Path, ReceiveSource};
 use super::resources::Resources;
+use super::slots::{SGE_LEN, read_list};
 use crate::link::{Link, Origin};
 use crate::memory::{Reach, Regions, Span};
 use crate::transport::host::{Denied, Inbound, Outbound, Queues, Receive, Sink, Source, Unsent, Work};

@@ -9,13 +9,15 @@ mod pair;
 mod peers;
 mod resources;
 mod schedule;
+mod slots;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-pub use pair::{Ends, Path, PostedReceive, PostedSend, ReceiveSource, SGE_LEN, write_list};
+pub use pair::{Ends, Path, ReceiveSource};
 pub use resources::{Arming, Completions, Receives};
 pub use schedule::Core;
+pub use slots::{PostedReceive, PostedSend, SGE_LEN, write_list};
 
 use super::links::{AnyLink, with_link};
 use crate::clock;

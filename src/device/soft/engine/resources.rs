@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::pair::PostedReceive;
+use super::slots::PostedReceive;
 use crate::clock;
 use crate::device::signal::Signal;
 use crate::memory::Regions;

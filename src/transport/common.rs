@@ -1,0 +1,134 @@
+//! What a queue pair, its requester and its responder all speak of.
+
+use core::ops::{Add, Sub};
+
+use super::host::{Outbound, Source, Unsent};
+use super::pacer::Pacer;
+use crate::types::{Access, Counters, QpState, QpType};
+use crate::wire::{Headers, Service};
+
+/// Bytes in the longest message. At the smallest MTU that is a quarter of the PSN space.
+pub const MAX_MESSAGE: u32 = 1 << 30;
+/// READs and atomics in flight in each direction.
+pub const MAX_READ_DEPTH: u8 = 16;
+
+/// An amount of traffic. Receivers run out of buffers or of bytes, whichever comes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    pub packets: u32,
+    pub bytes: u32,
+}
+
+impl Add for Load {
+    type Output = Self;
+    #[inline]
+    fn add(self, other: Self) -> Self {
+        Self { packets: self.packets + other.packets, bytes: self.bytes + other.bytes }
+    }
+}
+
+impl Sub for Load {
+    type Output = Self;
+    /// Stops at zero.
+    #[inline]
+    fn sub(self, other: Self) -> Self {
+        Self {
+            packets: self.packets.saturating_sub(other.packets),
+            bytes: self.bytes.saturating_sub(other.bytes),
+        }
+    }
+}
+
+/// A queue pair's settings, as the verbs attributes of the same names.
+#[derive(Clone, Copy, Debug)]
+pub struct Parameters {
+    pub qp_type: QpType,
+    pub qpn: u32,
+    pub remote_qpn: u32,
+    /// A power of two.
+    pub mtu: u32,
+    pub qkey: u32,
+    pub access: Access,
+    pub timeout: u8,
+    pub retry_count: u8,
+    pub rnr_retry: u8,
+    pub min_rnr_timer: u8,
+    pub initiator_depth: u8,
+    pub responder_depth: u8,
+    pub send_depth: u32,
+    /// Its receives are shared, so a failure leaves them for others.
+    pub shares_receives: bool,
+    /// What the peer is taken to hold.
+    pub capacity: Load,
+}
+
+impl Parameters {
+    #[inline]
+    pub(super) fn service(&self) -> Service {
+        match self.qp_type {
+            QpType::Rc => Service::Reliable,
+            QpType::Uc => Service::Unreliable,
+            QpType::Ud => Service::Datagram,
+        }
+    }
+
+    /// The packets, and so the PSNs, that `length` bytes take.
+    #[inline]
+    pub(super) fn packets_in(&self, length: u32) -> u32 {
+        (length.saturating_sub(1) >> self.mtu.trailing_zeros()) + 1
+    }
+}
+
+/// A packet that has passed the link's checks and comes from the right peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival<'a> {
+    pub headers: &'a Headers,
+    pub payload_len: u32,
+    /// A router marked it Congestion Experienced.
+    pub congested: bool,
+}
+
+/// Why [`QueuePair::transmit`] stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Blocked {
+    /// It has nothing to send until a post, a packet or its deadline.
+    Idle,
+    /// It has used its allowance, and has more to send.
+    Allowance,
+    /// It has had a long turn, and should get another after the others.
+    Turn,
+    /// The link has no room.
+    Link,
+}
+
+/// What both halves use.
+#[derive(Debug)]
+pub(super) struct Common {
+    pub parameters: Parameters,
+    pub state: QpState,
+    pub counters: Counters,
+    pub pacer: Pacer,
+}
+
+impl Common {
+    /// Sends and counts one packet.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        host: &mut impl Outbound,
+        headers: &Headers,
+        source: Source,
+        now: u64,
+    ) -> Result<(), Unsent> {
+        host.send(headers, source)?;
+        self.counters.packets_sent += 1;
+        let length = match source {
+            Source::Nothing => return Ok(()),
+            Source::Work { length, .. } => length,
+            Source::Region(range) => range.length,
+        };
+        self.counters.bytes_sent += u64::from(length);
+        self.pacer.on_send(length, now);
+        Ok(())
+    }
+}
