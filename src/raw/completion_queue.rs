@@ -51,6 +51,17 @@ impl CompletionQueue {
         unsafe { cq.resize(depth) }
     }
 
+    /// Removes the completions of one queue pair, and keeps the others in order. Software devices only.
+    ///
+    /// # Safety
+    /// No other thread may be polling or resizing this queue.
+    pub unsafe fn discard(&self, qpn: u32) -> Result<()> {
+        let cq: &soft::CompletionQueue = self.0.in_software("discard completions")?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { cq.discard(qpn) };
+        Ok(())
+    }
+
     /// Asks for one event on [`Self::event_fd`] at the next completion; with `solicited_only`, at the next failure
     /// or solicited receive. Poll again after arming, since earlier completions raise none.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {

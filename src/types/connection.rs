@@ -28,11 +28,13 @@ pub struct ConnectConfig {
     pub timeout: Duration,
     /// The port that the listener sees the request come from. Default 0: any.
     pub source_port: u16,
+    /// How long a software device keeps asking when it is told that nothing listens. Default 0.
+    pub listener_grace: Duration,
 }
 
 impl Default for ConnectConfig {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(10), source_port: 0 }
+        Self { timeout: Duration::from_secs(10), source_port: 0, listener_grace: Duration::ZERO }
     }
 }
 

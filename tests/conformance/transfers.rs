@@ -93,12 +93,14 @@ fn empty_lists(hosts: &Hosts<'_>) {
     // iWARP's READ names its destination on the wire, so it needs an entry.
     for op in operations(hosts).into_iter().filter(|&op| op != Op::READ || hosts.have(Needs::NAKS)) {
         let takes_receive = op.is_send() || op.has_immediate();
-        if takes_receive {
-            b.expect(1, remote.whole());
-        }
-        a.run(Work::list(op, &[]).at(&remote, 0));
-        if takes_receive {
-            assert_eq!(b.received(1).length, 0, "{op:?}");
+        for room in [&[remote.whole()][..], &[]] {
+            if takes_receive {
+                b.try_expect(1, room).unwrap();
+            }
+            a.run(Work::list(op, &[]).at(&remote, 0));
+            if takes_receive {
+                assert_eq!(b.received(1).length, 0, "{op:?}");
+            }
         }
     }
     remote.assert_untouched();

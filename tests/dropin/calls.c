@@ -212,6 +212,26 @@ static void a_resized_queue_keeps_its_completions(void)
 	close_side(&a), close_side(&b);
 }
 
+static void reset_and_destroy_remove_their_own_completions(void)
+{
+	struct side a, b;
+	struct ibv_qp *others[3];
+	struct ibv_recv_wr *bad;
+	struct ibv_qp_attr to_init = { .qp_state = IBV_QPS_INIT, .port_num = 1 };
+	open_pair(&a, &b, IBV_QPT_RC, 0);
+	for (uint64_t i = 0; i < 3; i++) {
+		struct ibv_qp_init_attr wanted = { .send_cq = a.cq, .recv_cq = a.cq, .cap = { 1, 1, 1, 1, 0 }, .qp_type = IBV_QPT_RC };
+		CHECK(others[i] = ibv_create_qp(a.pd, &wanted));
+		CHECK(!ibv_modify_qp(others[i], &to_init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+		CHECK(!ibv_post_recv(others[i], &(struct ibv_recv_wr){ .wr_id = i }, &bad));
+		CHECK(!ibv_modify_qp(others[i], &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE));
+	}
+	CHECK(!ibv_modify_qp(others[0], &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RESET }, IBV_QP_STATE));
+	CHECK(!ibv_destroy_qp(others[2]));
+	CHECK(completion(&a).wr_id == 1 && ibv_poll_cq(a.cq, 1, &(struct ibv_wc){ 0 }) == 0);
+	close_side(&a), close_side(&b);
+}
+
 static void a_changed_region_keeps_its_key(void)
 {
 	struct side a, b;
@@ -236,6 +256,7 @@ int main(void)
 	RUN(a_batch_is_posted_whole_or_not_at_all);
 	RUN(the_extended_interfaces_carry_every_field);
 	RUN(a_resized_queue_keeps_its_completions);
+	RUN(reset_and_destroy_remove_their_own_completions);
 	RUN(a_changed_region_keeps_its_key);
 	RUN(a_datagram_can_be_answered);
 	RUN(closing_a_context_ends_access_to_its_memory);

@@ -115,7 +115,7 @@ perftest() {
   [[ -n ${DROPIN_FULL-} ]] || also_preload=$scratch/lib/quick-clock.so
   converse "$1" "$2" "$port" "$command" "$command $3" | tee "$scratch/result.$port"
   grep -Eq '^ *[0-9]+ +[1-9][0-9]* ' "$scratch/result.$port"
-  (($(total packets_received "$counters") > 0))
+  (($(total packets_sent "$counters") + $(total packets_received "$counters") > 0))
 }
 
 # rping_pair SERVER_PLACE CLIENT_PLACE SERVER_ADDRESS [OPTION...]

@@ -16,6 +16,8 @@ use crate::call;
 
 /// About as long as the kernel repeats a request.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// perftest connects while its server is still on the way to `rdma_listen`, and only a NIC's slow set-up saves it.
+const LISTENER_GRACE: Duration = Duration::from_millis(700);
 const DEFAULT_BACKLOG: u32 = 1024;
 
 /// # Safety
@@ -110,7 +112,8 @@ unsafe extern "C-unwind" fn rdma_connect(id: *mut rdma_cm_id, given: Option<&rdm
         // SAFETY: the verbs contract.
         let private_data = unsafe { adopt(table, id, given) }?;
         let mut config = ConnectConfig::default();
-        (config.timeout, config.source_port) = (PATIENCE, local.port());
+        (config.timeout, config.listener_grace, config.source_port) =
+            (PATIENCE, LISTENER_GRACE, local.port());
         let connection = table.device()?.connect_with(&table.id(id)?.ours, peer, private_data, &config)?;
         table.id(id)?.role = Role::Requesting(connection);
         table.watch(id).map(|()| true)

@@ -133,6 +133,24 @@ extern "C" fn ibv_resize_cq(cq: Option<&Cq>, depth: u32) -> c_int {
     })
 }
 
+/// As NICs' libraries do for a queue pair that is reset or destroyed. Programs count on it, and free what the ids name.
+///
+/// # Safety
+/// The verbs contract.
+pub unsafe fn discard_completions(qp: &ibv_qp) -> Result<()> {
+    [qp.send_cq, qp.recv_cq].into_iter().try_for_each(|cq| {
+        // SAFETY: the verbs contract. The lock keeps pollers out.
+        unsafe {
+            let cq = Cq::from_c(cq)?;
+            if cq.context().adapter.is_inherited() {
+                return Ok(());
+            }
+            let _poller = cq.poller.lock();
+            cq.raw.discard(qp.qp_num)
+        }
+    })
+}
+
 /// Gives `ADVERB_VERBOSE` the cause of a failure, where the program would show only a number.
 #[inline]
 pub fn explain(completion: &Completion) {

@@ -116,7 +116,9 @@ fn translate(info: &DeviceInfo, to: QpState, given: &ibv_qp_attr, mask: u32) -> 
     changes.retry_count = has(IBV_QP_RETRY_CNT).then_some(given.retry_cnt);
     changes.rnr_retry = has(IBV_QP_RNR_RETRY).then_some(given.rnr_retry);
     changes.min_rnr_timer = has(IBV_QP_MIN_RNR_TIMER).then_some(given.min_rnr_timer);
-    changes.initiator_depth = has(IBV_QP_MAX_QP_RD_ATOMIC).then_some(given.max_rd_atomic);
+    // It is only a cap, and perftest passes the peer's limit without a look at ours.
+    let most = info.limits.max_read_depth as u8;
+    changes.initiator_depth = has(IBV_QP_MAX_QP_RD_ATOMIC).then_some(given.max_rd_atomic.min(most));
     changes.responder_depth = has(IBV_QP_MAX_DEST_RD_ATOMIC).then_some(given.max_dest_rd_atomic);
     Ok(changes)
 }
@@ -130,8 +132,13 @@ pub fn modify(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<()> {
     if mask & IBV_QP_AV != 0 {
         *vector = given.ah_attr;
     }
-    // SAFETY: the field is written only under the lock.
-    unsafe { (*qp.public()).qp_base.state = to as u32 };
+    // SAFETY: the field is written only under the lock, and a queue pair keeps its completion queues alive.
+    unsafe {
+        (*qp.public()).qp_base.state = to as u32;
+        if to == Reset {
+            super::cq::discard_completions(&(*qp.public()).qp_base)?;
+        }
+    }
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use adverb::raw::{self, QpQueues};
 use adverb::{Access, QpConfig, QpState, QpType, Result};
 
 use super::batch::Batch;
-use super::cq::Cq;
+use super::cq::{self, Cq};
 use super::memory::Pd;
 use super::srq::Srq;
 use crate::abi::*;
@@ -122,7 +122,11 @@ pub unsafe extern "C" fn ibv_create_qp(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the verbs contract.
-    call::errno("ibv_destroy_qp", || unsafe { Qp::destroy(qp, |_| ()) })
+    call::errno("ibv_destroy_qp", || unsafe {
+        let public = (*Qp::from_c(qp)?.public()).qp_base;
+        Qp::destroy(qp, |_| ())?;
+        cq::discard_completions(&public)
+    })
 }
 
 /// 0: only a message's last byte is sure to come last, not each byte after the one before it.

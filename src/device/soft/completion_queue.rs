@@ -123,6 +123,19 @@ impl CompletionQueue {
         Ok(())
     }
 
+    /// # Safety
+    /// No other thread may be polling or resizing this queue.
+    pub unsafe fn discard(&self, qpn: u32) {
+        // SAFETY: the caller excludes pollers.
+        let completions = unsafe { self.0.completions.get() };
+        self.0.device.driver.control(|engine| {
+            let held: Vec<_> = std::iter::from_fn(|| completions.pop()).collect();
+            let ring = &mut engine.core.resources.completion_queues[self.0.key].ring;
+            held.into_iter().filter(|kept| kept.qpn != qpn).for_each(|kept| _ = ring.push(kept));
+            engine.core.wake_stalled();
+        });
+    }
+
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
         let (Some(_), Some(progress)) = (&self.0.signal, &self.0.device.progress) else {
             return Err(Error::invalid(

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use rdma_sys::*;
 
+use crate::device::port::Fabric;
 use crate::error::{Error, PostError};
 use crate::types::{Capabilities, Op, QpConfig, QpType, RecvRequest, SendFlags, SendRequest, Sge};
 
@@ -283,12 +284,15 @@ pub struct Receiver<Queue> {
     /// One more than the entries that a list may have, and 0 while no receive is taken.
     list_limit: AtomicU32,
     max_sges: u32,
+    /// The entries, of no bytes, that stand for an empty list. Soft-iWARP refuses a receive with none.
+    fillers: u32,
 }
 
 impl<Queue> Receiver<Queue> {
-    pub fn new(provider: Option<Provider<Queue, ibv_recv_wr>>, max_sges: u32) -> Self {
+    pub fn new(provider: Option<Provider<Queue, ibv_recv_wr>>, max_sges: u32, fabric: Fabric) -> Self {
         let provider = provider.expect("libibverbs fills in every operation");
-        Self { provider, list_limit: AtomicU32::new(max_sges + 1), max_sges }
+        let fillers = (fabric == Fabric::Iwarp).into();
+        Self { provider, list_limit: AtomicU32::new(max_sges + 1), max_sges, fillers }
     }
 
     pub fn set_open(&self, open: bool) {
@@ -315,11 +319,16 @@ impl<Queue> Poster for Receiver<Queue> {
         work: *mut ibv_recv_wr,
         next: *mut ibv_recv_wr,
     ) -> bool {
-        let (sg_list, count) = (request.sges.cast_mut().cast(), request.sge_count);
+        static FILLER: Sge = Sge { address: 0, length: 0, lkey: 0 };
+        let (list, count) = match request.sge_count {
+            0 => (&raw const FILLER, self.fillers),
+            count => (request.sges, count),
+        };
+        let sg_list = list.cast_mut().cast();
         // SAFETY: the caller vouches for `work`.
         unsafe { work.write(ibv_recv_wr { wr_id: request.id, next, sg_list, num_sge: count as c_int }) };
-        count < self.list_limit.load(Ordering::Relaxed)
-            && (!sg_list.is_null() || count == 0)
+        request.sge_count < self.list_limit.load(Ordering::Relaxed)
+            && !list.is_null()
             && request.reserved == 0
     }
 

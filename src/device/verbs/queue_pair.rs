@@ -180,7 +180,7 @@ impl Core {
         let qp = Self {
             handle,
             sender: Sender::new(operations.post_send, &config, info.capabilities, max_read_sges),
-            receiver: Receiver::new(operations.post_recv, config.max_recv_sges),
+            receiver: Receiver::new(operations.post_recv, config.max_recv_sges, device.port.fabric),
             qpn,
             config,
             record: Mutex::new(Record::new(device, &config)),

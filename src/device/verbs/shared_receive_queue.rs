@@ -54,7 +54,7 @@ impl SharedReceiveQueue {
             _ => blame_memlock(error),
         })?;
         let config = SrqConfig { depth: wish.attr.max_wr, max_sges: wish.attr.max_sge, ..*config };
-        let receiver = Receiver::new(post, config.max_sges);
+        let receiver = Receiver::new(post, config.max_sges, device.port.fabric);
         Ok(Self(Arc::new(Queue { handle, receiver, config, _context: context, pd: pd.clone() })))
     }
 

@@ -75,6 +75,8 @@ pub struct Connection {
     pub(super) timer: Option<u64>,
     pub(super) wait: u64,
     pub(super) give_up_at: u64,
+    /// Until then, a request that finds no listener is repeated.
+    pub(super) grace_ends_at: u64,
 }
 
 impl Connection {
@@ -105,6 +107,7 @@ impl Connection {
             timer: None,
             wait: 0,
             give_up_at: 0,
+            grace_ends_at: 0,
         }
     }
 

@@ -52,6 +52,10 @@ impl Manager {
         device.port() == 0 && self.local.port() != ROCE_PORT
     }
 
+    fn is_in_grace(&self, now: u64, id: Id) -> bool {
+        now < self.connection(id).grace_ends_at
+    }
+
     fn on_request(&mut self, device: SocketAddr, transaction: u64, request: &Request<'_>) {
         if let Some(&id) = self.requests.get(&(device, request.id)) {
             return self.on_repeated_request(id);
@@ -141,6 +145,8 @@ impl Manager {
         let Some((id, state)) = self.find(device.ip(), ours, rej.local_id) else { return };
         match state {
             State::Closed => {}
+            State::Requesting if rej.reason == RejectReason::INVALID_SERVICE && self.is_in_grace(now, id) => {
+            }
             // A refusal of the request, once it has been accepted, answers a late copy.
             State::Replied | State::Established if rej.subject == Subject::REQ => {}
             State::Established | State::Disconnecting => self.close(now, id, ConnectionEvent::Disconnected),
@@ -185,6 +191,9 @@ impl Manager {
 
     fn on_sidr_rep(&mut self, now: u64, device: SocketAddr, rep: &SidrRep) {
         let Some((id, State::Requesting)) = self.find(device.ip(), rep.request_id, 0) else { return };
+        if rep.status == SidrRep::NO_SERVICE && self.is_in_grace(now, id) {
+            return;
+        }
         let out_of_reach = self.is_out_of_reach_for(device);
         let connection = self.entry(id);
         if connection.offer.qp_type != QpType::Ud {

@@ -3,6 +3,7 @@
 use alloc::collections::VecDeque;
 use alloc::collections::btree_map::Entry;
 use core::net::SocketAddr;
+use core::time::Duration;
 
 use super::connection::{Connection, Failure, Holder, State};
 use super::{CONFIRM_TIME, DISCONNECT_TIME, Id, Listener, Manager, Source, compose};
@@ -70,16 +71,12 @@ impl Manager {
             peer,
             compose::transaction(self.local, id),
         );
+        let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(u64::MAX);
         connection.offer = *offer;
+        connection.grace_ends_at = now.saturating_add(nanoseconds(config.listener_grace));
         let request = compose::request(self.guid_for(id), id, &connection, private_data);
         self.connections.insert(id, connection);
-        self.ask(
-            now,
-            id,
-            State::Requesting,
-            request,
-            config.timeout.as_nanos().try_into().unwrap_or(u64::MAX),
-        );
+        self.ask(now, id, State::Requesting, request, nanoseconds(config.timeout));
         id
     }
 

@@ -77,7 +77,11 @@ impl Network {
     }
 
     fn connect_to(&mut self, port: u16) -> Id {
-        let config = ConnectConfig { timeout: Duration::from_secs(60), source_port: 99 };
+        self.connect_within(port, Duration::ZERO)
+    }
+
+    fn connect_within(&mut self, port: u16, listener_grace: Duration) -> Id {
+        let config = ConnectConfig { timeout: Duration::from_secs(60), source_port: 99, listener_grace };
         let server = SocketAddr::new(self.sides[SERVER].local.ip(), port);
         self.sides[CLIENT].connect(self.now, server, &offer(self.qp_type, 10), b"hello", &config)
     }
@@ -260,6 +264,19 @@ fn a_closed_port_a_closing_listener_and_the_wrong_type_are_refused() {
     assert_eq!(net.failure(CLIENT, closed), Failure::Rejected(RejectReason::INVALID_SERVICE));
     assert_eq!(net.failure(CLIENT, waiting), Failure::Rejected(RejectReason::INVALID_SERVICE));
     assert_eq!(net.failure(CLIENT, unreliable), Failure::Rejected(RejectReason::INVALID_TRANSPORT));
+}
+
+#[test]
+fn a_listener_may_start_late_by_the_grace_and_no_more() {
+    let mut net = Network::rc(|_| 1);
+    let [_, never] = [PORT + 1, PORT + 2].map(|port| net.connect_within(port, Duration::from_secs(2)));
+    net.run(SECOND);
+    assert_eq!(net.events(CLIENT, never), []);
+    let late = Manager::service_id(QpType::Rc, PORT + 1);
+    net.sides[SERVER].listen(late, &ListenConfig::default());
+    net.run(2 * SECOND);
+    assert!(net.sides[SERVER].take_request(late).is_some());
+    assert_eq!(net.failure(CLIENT, never), Failure::Rejected(RejectReason::INVALID_SERVICE));
 }
 
 #[test]
