@@ -45,8 +45,10 @@ need_packages() {
   ((EUID == 0)) || as_root=(sudo -n)
   "${as_root[@]}" true 2>/dev/null || skip "it needs root to run: apt-get install ${missing[*]}"
   echo "Installing ${missing[*]}" >&2
-  "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+  # apt refuses to run twice at once, and the guest may be building meanwhile.
+  flock /var/lib/apt "${as_root[@]}" apt-get update -qq
+  flock /var/lib/apt "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
 # Builds the workspace's programs and examples, and puts their folder in $built.
