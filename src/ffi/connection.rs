@@ -249,6 +249,7 @@ pub unsafe extern "C" fn adv_connect(
         let config = ConnectConfig {
             timeout: Duration::from_millis(or_default(given.timeout_ms, default_ms).into()),
             source_port: given.source_port.try_into().map_err(no_port)?,
+            ..ConnectConfig::default()
         };
         let qp = &required(qp, "qp")?.0;
         let peer = resolve(host.trim(), port, qp.device().info().gid.ip().is_ipv4())?;

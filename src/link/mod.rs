@@ -34,7 +34,7 @@ pub struct Origin {
     pub source: SocketAddr,
     /// DSCP and ECN.
     pub traffic_class: u8,
-    /// What remains of the time to live.
+    /// What remains of the time to live. It may be 0 until [`Link::report_hop_limits`].
     pub hop_limit: u8,
 }
 
@@ -82,6 +82,9 @@ pub trait Link: Send {
     fn prepare_to_sleep(&mut self) -> bool {
         true
     }
+
+    /// Asks for [`Origin::hop_limit`] from now on. Few need it, and a socket takes time to tell it.
+    fn report_hop_limits(&mut self) {}
 
     /// The link's own drops and send errors so far. Not on the data path.
     fn counters(&self) -> Counters;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use crate::error::{Error, Result};
 use crate::link::tap::Tap;
-use crate::link::{Opened, shm, udp, xdp};
+use crate::link::{Link, Opened, shm, udp, xdp};
 use crate::options::DeviceName;
 
 #[expect(clippy::large_enum_variant, reason = "a device has one, and a box would lengthen the data path")]
@@ -45,7 +45,8 @@ pub fn open(name: &mut DeviceName, traffic_class: u8) -> Result<Opened<AnyLink>>
 }
 
 /// Puts a tap around the link, if there is a file for one to write.
-pub fn tap(link: AnyLink, local: SocketAddr, path: Option<String>) -> Result<AnyLink> {
+pub fn tap(mut link: AnyLink, local: SocketAddr, path: Option<String>) -> Result<AnyLink> {
     let Some(path) = path else { return Ok(link) };
+    with_link!(&mut link, |link| link.report_hop_limits());
     with_link!(link, |link| Tap::open(link, local, &path)).map(AnyLink::Tap)
 }

@@ -13,7 +13,8 @@ use super::{CompletionQueue, SharedReceiveQueue, Steering, numbering};
 use crate::error::{Error, PostError, Result};
 use crate::transport::Parameters;
 use crate::types::{
-    Address, Counters, DeviceKind, Endpoint, Gid, QpAttributes, QpConfig, QpState, RecvRequest, SendRequest,
+    Address, Counters, DeviceKind, Endpoint, Gid, QpAttributes, QpConfig, QpState, QpType, RecvRequest,
+    SendRequest,
 };
 use crate::wire::{Psn, ROCE_PORT};
 
@@ -67,9 +68,13 @@ impl QueuePair {
             capacity: device.capacity,
         };
         let state = Arc::new(AtomicU8::new(QpState::Reset as u8));
-        let qpn = device
-            .driver
-            .control(|engine| engine.core.add_pair(parameters, ends, state.clone(), is_management))?;
+        let qpn = device.driver.control(|engine| {
+            // A datagram's GRH shows it.
+            if config.qp_type == QpType::Ud {
+                engine.report_hop_limits();
+            }
+            engine.core.add_pair(parameters, ends, state.clone(), is_management)
+        })?;
         Ok(Self {
             first_psn: Arc::new(Psn::new(device.random()).get().into()),
             device,

@@ -158,6 +158,11 @@ impl Link for Udp {
         true
     }
 
+    fn report_hop_limits(&mut self) {
+        // Every kernel has the option.
+        let _ = self.socket.report_hop_limits();
+    }
+
     fn counters(&self) -> Counters {
         Counters { dropped_overflow: self.socket.drops().into(), ..self.counters }
     }

@@ -48,15 +48,20 @@ impl Socket {
             // Don't Fragment on an unconnected socket makes the kernel send IP ID 0, which the ICRC relies on.
             socket.set(level, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
             socket.set(level, libc::IP_RECVTOS, 1)?;
-            socket.set(level, libc::IP_RECVTTL, 1)?;
         } else {
             socket.set(level, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
             socket.set(level, libc::IPV6_RECVTCLASS, 1)?;
-            socket.set(level, libc::IPV6_RECVHOPLIMIT, 1)?;
             // Other RoCE stacks leave the checksum zero.
             socket.set(libc::SOL_UDP, libc::UDP_NO_CHECK6_RX, 1)?;
         }
         Ok(socket)
+    }
+
+    pub fn report_hop_limits(&self) -> io::Result<()> {
+        match self.is_ipv4 {
+            true => self.set(libc::SOL_IP, libc::IP_RECVTTL, 1),
+            false => self.set(libc::SOL_IPV6, libc::IPV6_RECVHOPLIMIT, 1),
+        }
     }
 
     /// Returns false if the kernel has no segmentation offload.

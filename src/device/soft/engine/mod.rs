@@ -144,6 +144,10 @@ impl Engine {
         with_link!(&mut self.link, |link| link.prepare_to_sleep())
     }
 
+    pub fn report_hop_limits(&mut self) {
+        with_link!(&mut self.link, |link| link.report_hop_limits());
+    }
+
     pub fn counters(&mut self) -> Counters {
         let mut total = with_link!(&self.link, |link| link.counters());
         total += &self.core.counters();
