@@ -103,6 +103,7 @@ fn a_datagram_can_be_answered_from_its_header(hosts: &Hosts<'_>) {
             IpAddr::V6(_) => Gid(far.read(v6, 16).try_into().unwrap()),
         };
         assert_eq!((gid_at(32, 8), gid_at(36, 24)), (a.endpoint().gid, peer.gid));
+        assert_ne!(far.read(if peer.gid.ip().is_ipv4() { 28 } else { 7 }, 1), [0], "the hop limit");
         sender.gid = gid_at(32, 8);
     }
     // With no UDP port in the address, the port follows from the queue pair number.
