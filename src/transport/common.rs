@@ -88,7 +88,7 @@ pub struct Arrival<'a> {
     pub congested: bool,
 }
 
-/// Why [`QueuePair::transmit`] stopped.
+/// Why a queue pair stopped transmitting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Blocked {
     /// It has nothing to send until a post, a packet or its deadline.
