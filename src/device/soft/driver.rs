@@ -114,9 +114,11 @@ impl Driver {
         self.leave(engine);
         let Some(watchdog) = &self.watchdog else { return };
         watchdog.note_poll(now);
-        // A poll that found nothing has time to spare. A summons is answered when the timer fires.
-        if watchdog.is_about_to_fire(now) && !received && self.pollers_wind_it && !self.summons.is_called() {
-            watchdog.wind(now);
+        if received {
+            watchdog.note_packets();
+        } else if watchdog.is_about_to_fire(now) && self.pollers_wind_it && !self.summons.is_called() {
+            // A poll that found nothing has time to spare. A summons is answered when the timer fires.
+            watchdog.postpone(now);
         }
     }
 

@@ -25,6 +25,9 @@ use crate::transport::NEVER;
 /// within this many ticks of standing back, it stays twice as long, up to the longest stay.
 const RELAPSE_TICKS: u64 = 4;
 const LONGEST_STAY_TICKS: u64 = 128;
+const DEFAULT_TICK: u64 = 1_000_000;
+/// With this, moving the timer on touches under 1% of back-to-back round trips, even of 20 µs.
+const DEFAULT_LONGEST_STRIDE: u64 = 4_000_000;
 /// How long to keep away after finding the claim taken.
 const BACK_OFF: u64 = 50_000;
 
@@ -38,8 +41,9 @@ impl Settings {
     pub fn take(options: &mut Options) -> Result<Option<Self>> {
         let enabled = options.switch("progress")?.unwrap_or(true);
         let cpu = options.number("progress_cpu", 0..=1023)?;
-        let tick = options.number("takeover_us", 10..=100_000u64)?.unwrap_or(1000) * 1000;
-        enabled.then(|| Ok(Self { watchdog: Arc::new(Watchdog::new(tick)?), cpu })).transpose()
+        let chosen = options.number("takeover_us", 10..=100_000u64)?.map(|microseconds| microseconds * 1000);
+        let (tick, stride) = (chosen.unwrap_or(DEFAULT_TICK), chosen.unwrap_or(DEFAULT_LONGEST_STRIDE));
+        enabled.then(|| Ok(Self { watchdog: Arc::new(Watchdog::new(tick, stride)?), cpu })).transpose()
     }
 }
 
@@ -145,7 +149,7 @@ impl StandIn {
             if clock::now() >= polled_at + self.tick {
                 break;
             }
-            self.watchdog.wind(polled_at);
+            self.watchdog.wind(polled_at, self.tick);
             self.sleep(NEVER, Some(self.watchdog.as_fd()));
             self.driver.summons.answer();
         }
