@@ -18,7 +18,9 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { WARM_UP_NS = 100000000, MAX_RECEIVES = 2048, POLL_BATCH = 256, SPINS = 256, PAGE = 4096 };
+enum { WARM_UP_NS = 100000000, MAX_RECEIVES = 2048, POLL_BATCH = 256, PAGE = 4096 };
+// The clock is read once in so many empty polls. A shorter wait than this makes no system call.
+enum { SPINS = 128, UNDISTURBED_NS = 30000 };
 
 // What the client asks for.
 struct test {
@@ -55,7 +57,7 @@ struct pair {
     adv_sge sink_sge;
 
     uint32_t send_depth, recv_depth, idle_polls;
-    uint64_t posted, completed, receives_posted, received;
+    uint64_t posted, completed, receives_posted, received, idle_since;
 };
 
 static int check(int result) {
@@ -236,6 +238,17 @@ static adv_send_request test_request(const struct pair *p, adv_sge *sge) {
                               .remote_address = p->peer.address + (inward ? p->source : p->sink)};
 }
 
+// During a long wait, sees whether the other side has finished or gone.
+static void rest(struct pair *p) {
+    uint64_t now = adv_clock_ns();
+    if (p->idle_polls == SPINS) p->idle_since = now;
+    if (now - p->idle_since < UNDISTURBED_NS) return;
+    ssize_t got = recv(p->socket, &(char){0}, 1, MSG_DONTWAIT | MSG_PEEK);
+    if (got == 0 || (got < 0 && errno != EAGAIN)) errx(1, "%s has failed or was killed", p->peer_ip);
+    p->peer_finished = got > 0;
+    sched_yield(); // The other side may be waiting for this very core.
+}
+
 // Counts what has completed. A software device does its work inside this call.
 static void poll_pair(struct pair *p) {
     static adv_completion done[POLL_BATCH];
@@ -247,12 +260,7 @@ static void poll_pair(struct pair *p) {
         else p->completed = done[i].id;
     }
     if (count) p->idle_polls = 0;
-    else if (++p->idle_polls % SPINS == 0) {
-        ssize_t got = recv(p->socket, &(char){0}, 1, MSG_DONTWAIT | MSG_PEEK);
-        if (got == 0 || (got < 0 && errno != EAGAIN)) errx(1, "%s has failed or was killed", p->peer_ip);
-        p->peer_finished = got > 0;
-        sched_yield(); // The other side may be waiting for this very core.
-    }
+    else if (++p->idle_polls % SPINS == 0) rest(p);
 }
 
 // Posts requests once there is room. The last one's completion, if it is signalled, stands for all before it.
