@@ -2,8 +2,6 @@
 
 use std::cmp::Reverse;
 
-use foldhash::HashMap;
-
 use super::layers::{Host, Sighting};
 use super::table::Table;
 use crate::analyze::summary::{Conversation, Share, Summary};
@@ -29,7 +27,7 @@ impl Volume {
 #[derive(Default)]
 pub struct Traffic {
     span_ns: Option<(u64, u64)>,
-    protocols: HashMap<&'static str, Volume>,
+    protocols: Table<&'static str, Volume>,
     conversations: Table<(&'static str, [End; 2]), Volume>,
 }
 
@@ -38,7 +36,9 @@ impl Traffic {
         let now = sighting.time_ns;
         let (first, last) = self.span_ns.unwrap_or((now, now));
         self.span_ns = Some((first.min(now), last.max(now)));
-        self.protocols.entry(protocol).or_default().add(sighting.length);
+        if let Some(index) = self.protocols.index(protocol, Volume::default) {
+            self.protocols[index].add(sighting.length);
+        }
         if let Some([a, b]) = ends
             && let Some(index) = self.conversations.index((protocol, [a.min(b), a.max(b)]), Volume::default)
         {
@@ -59,7 +59,7 @@ impl Traffic {
     /// A summary with only the general part filled in.
     pub fn summary(&self) -> Summary {
         let mut protocols: Vec<_> = (self.protocols.iter())
-            .map(|(&name, &Volume { packets, bytes })| Share { protocol: name.into(), packets, bytes })
+            .map(|&(name, Volume { packets, bytes })| Share { protocol: name.into(), packets, bytes })
             .collect();
         protocols.sort_by_key(|share| (Reverse(share.bytes), share.protocol.clone()));
 
