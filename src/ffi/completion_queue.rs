@@ -81,7 +81,20 @@ pub unsafe extern "C" fn adv_poll_cq(
     completions: *mut Completion,
     capacity: usize,
 ) -> c_int {
-    // SAFETY: the caller has room for that many, and is the only thread that polls.
+    #[cfg(feature = "verbs")]
+    // SAFETY: the caller has room for that many.
+    if let Some(outcome) = unsafe { super::shortcuts::poll(cq.map(|cq| &cq.0), completions, capacity) } {
+        return outcome;
+    }
+    // SAFETY: the same, and it is the only thread that polls.
+    unsafe { poll(cq, completions, capacity) }
+}
+
+/// # Safety
+/// As for [`adv_poll_cq`].
+#[cfg_attr(feature = "verbs", inline(never))]
+unsafe fn poll(cq: Option<&adv_cq>, completions: *mut Completion, capacity: usize) -> c_int {
+    // SAFETY: the caller's promise.
     guard_int(|| unsafe {
         Ok(required(cq, "cq")?.0.poll_uninit(array_out(completions, capacity, "completions")?)? as c_int)
     })

@@ -11,6 +11,8 @@
 mod call;
 mod growable;
 mod pointers;
+#[cfg(feature = "verbs")]
+mod shortcuts;
 
 // The header follows this order, and the blank lines keep rustfmt from sorting it.
 mod constants;

@@ -15,6 +15,12 @@ use crate::types::Completion;
 pub struct CompletionQueue(pub(super) backend::CompletionQueue);
 
 impl CompletionQueue {
+    #[cfg(all(feature = "capi", feature = "verbs"))]
+    #[inline]
+    pub(crate) fn on_hardware(&self) -> Option<&crate::device::verbs::CompletionQueue> {
+        backend::Holds::get(&self.0)
+    }
+
     /// Moves completions into the start of `out`, and returns how many. It never blocks.
     ///
     /// # Safety

@@ -31,6 +31,12 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
+    #[cfg(all(feature = "capi", feature = "verbs"))]
+    #[inline]
+    pub(crate) fn on_hardware(&self) -> Option<&crate::device::verbs::QueuePair> {
+        backend::Holds::get(&self.inner)
+    }
+
     pub(super) fn new(pd: &ProtectionDomain, config: &QpConfig, queues: QpQueues<'_>) -> Result<Self> {
         let limits = &pd.device.info().limits;
         within("send_depth", config.send_depth, "max_queue_depth", limits.max_queue_depth)?;

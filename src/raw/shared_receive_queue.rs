@@ -9,6 +9,12 @@ use crate::types::{RecvRequest, SrqConfig};
 pub struct SharedReceiveQueue(pub(super) backend::SharedReceiveQueue);
 
 impl SharedReceiveQueue {
+    #[cfg(all(feature = "capi", feature = "verbs"))]
+    #[inline]
+    pub(crate) fn on_hardware(&self) -> Option<&crate::device::verbs::SharedReceiveQueue> {
+        backend::Holds::get(&self.0)
+    }
+
     /// Posts receives in order.
     ///
     /// # Safety

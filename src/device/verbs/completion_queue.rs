@@ -82,34 +82,30 @@ impl CompletionQueue {
 
     #[inline]
     pub fn poll(&self, out: &mut [MaybeUninit<Completion>]) -> Result<usize> {
+        self.try_poll(out).ok_or_else(Self::poll_failure)
+    }
+
+    #[inline(always)]
+    pub fn try_poll(&self, out: &mut [MaybeUninit<Completion>]) -> Option<usize> {
         let (queue, start) = (&*self.0, out.as_mut_ptr().cast::<Completion>());
-        // SAFETY: the queue is alive, and `out` has room for as many of the smaller `ibv_wc`.
-        let count = unsafe {
-            (queue.poll)(queue.handle.as_ptr(), out.len().min(c_int::MAX as usize) as c_int, start.cast())
-        };
-        if count <= 0 {
-            return if count == 0 {
-                Ok(0)
+        // SAFETY: the queue is alive, `out` has room for as many of the smaller `ibv_wc`, and `count` have been written.
+        unsafe {
+            let capacity = out.len().min(c_int::MAX as usize) as c_int;
+            let count = (queue.poll)(queue.handle.as_ptr(), capacity, start.cast());
+            if count == 1 && !queue.timestamps {
+                finish(start, 0);
+                Some(1)
+            } else if count > 0 {
+                Some(spread(start, count as usize, queue.timestamps))
             } else {
-                Err(Error::new(
-                    libc::EIO,
-                    "the device could not poll the completion queue: see the kernel log",
-                ))
-            };
-        }
-        let timestamp = if queue.timestamps { clock::now() } else { 0 };
-        // Each moves to a later place, so going from last to first overwrites none that is still to move.
-        for i in (0..count as usize).rev() {
-            // SAFETY: both places are inside `out`, and a `Completion` begins with the fields of an `ibv_wc`.
-            unsafe {
-                let to = start.add(i);
-                start.cast::<ibv_wc>().add(i).copy_to(to.cast(), 1);
-                (*to).immediate = u32::from_be((*to).immediate);
-                (*to).flags &= CompletionFlags::all();
-                ((*to).reserved, (*to).timestamp) = (0, timestamp);
+                (count == 0).then_some(0)
             }
         }
-        Ok(count as usize)
+    }
+
+    #[cold]
+    pub fn poll_failure() -> Error {
+        Error::new(libc::EIO, "the device could not poll the completion queue: see the kernel log")
     }
 
     pub fn depth(&self) -> u32 {
@@ -148,5 +144,35 @@ impl CompletionQueue {
             }
             Ok(taken)
         }
+    }
+}
+
+/// Turns `count` work completions into as many of ours, in place, and returns `count`.
+///
+/// # Safety
+/// They must be at `start`, with room for ours.
+#[inline(never)]
+unsafe fn spread(start: *mut Completion, count: usize, timestamps: bool) -> usize {
+    let timestamp = if timestamps { clock::now() } else { 0 };
+    // Each moves to a later place, so going from last to first overwrites none that is still to move.
+    for i in (0..count).rev() {
+        // SAFETY: both places are inside the room that the caller gives.
+        unsafe {
+            start.cast::<ibv_wc>().add(i).copy_to(start.add(i).cast(), 1);
+            finish(start.add(i), timestamp);
+        }
+    }
+    count
+}
+
+/// # Safety
+/// `completion` must be writable, and begin with an `ibv_wc`.
+#[inline(always)]
+unsafe fn finish(completion: *mut Completion, timestamp: u64) {
+    // SAFETY: a `Completion` begins with the fields of an `ibv_wc`.
+    unsafe {
+        (*completion).immediate = u32::from_be((*completion).immediate);
+        (*completion).flags &= CompletionFlags::all();
+        ((*completion).reserved, (*completion).timestamp) = (0, timestamp);
     }
 }

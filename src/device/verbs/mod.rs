@@ -21,6 +21,8 @@ pub use cm::{Connection, Listener, Request};
 pub use completion_queue::CompletionQueue;
 pub use device::Device;
 pub use inventory::Inventory;
+#[cfg(feature = "capi")]
+pub use post::Declined;
 pub use protection_domain::{MemoryRegion, ProtectionDomain};
 pub use queue_pair::QueuePair;
 pub use shared_receive_queue::SharedReceiveQueue;

@@ -58,17 +58,35 @@ pub unsafe fn post<P: Poster>(
     queue: *mut P::Queue,
     requests: &[P::Request],
 ) -> Result<(), PostError> {
-    // SAFETY: the caller's promise, and the work request outlives the provider's call.
+    // SAFETY: the caller's promise.
     unsafe {
         let [request] = requests else { return post_chains(poster, queue, requests) };
-        let (mut work, mut bad) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-        if !poster.translate(request, work.as_mut_ptr(), null_mut()) {
-            return Err(PostError { posted: 0, error: poster.refusal(request) });
+        match try_post(poster, || queue, request) {
+            Some(outcome) => outcome.map_err(|declined| PostError { posted: 0, error: declined.into() }),
+            None => Err(PostError { posted: 0, error: poster.refusal(request) }),
         }
-        match poster.provider()(queue, work.as_mut_ptr(), bad.as_mut_ptr()) {
-            0 => Ok(()),
-            code => Err(PostError { posted: 0, error: provider_error(code, P::FULL) }),
-        }
+    }
+}
+
+/// Posts one request. `None` if it must be refused, and the provider has not seen it.
+///
+/// # Safety
+/// As for [`post`].
+#[inline(always)]
+pub unsafe fn try_post<P: Poster>(
+    poster: &P,
+    queue: impl FnOnce() -> *mut P::Queue,
+    request: &P::Request,
+) -> Option<Result<(), Declined>> {
+    let (mut work, mut bad) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: the caller's promise, and the work request outlives the provider's call.
+    unsafe {
+        poster.translate(request, work.as_mut_ptr(), null_mut()).then(|| {
+            match poster.provider()(queue(), work.as_mut_ptr(), bad.as_mut_ptr()) {
+                0 => Ok(()),
+                code => Err(Declined { code, full: &P::FULL }),
+            }
+        })
     }
 }
 
@@ -93,7 +111,7 @@ unsafe fn post_chains<P: Poster>(
                 if code != 0 {
                     // A provider whose doorbell failed names no request, and has queued them all.
                     posted += if bad.is_null() { valid } else { bad.offset_from_unsigned(first) };
-                    return Err(PostError { posted, error: provider_error(code, P::FULL) });
+                    return Err(PostError { posted, error: Declined { code, full: &P::FULL }.into() });
                 }
             }
             posted += valid;
@@ -105,15 +123,23 @@ unsafe fn post_chains<P: Poster>(
     Ok(())
 }
 
-#[cold]
-fn provider_error(code: c_int, full: &'static str) -> Error {
-    // Soft-iWARP negates its errno.
-    match code.saturating_abs() {
-        libc::ENOMEM => Error::new(libc::ENOMEM, full),
-        errno => Error::new(
-            errno,
-            "the device refused the request: check the queue pair's state, and that an atomic's address is 8-byte aligned",
-        ),
+/// A provider's refusal. It fits two registers.
+pub struct Declined {
+    code: c_int,
+    full: &'static &'static str,
+}
+
+impl From<Declined> for Error {
+    #[cold]
+    fn from(Declined { code, full }: Declined) -> Self {
+        // Soft-iWARP negates its errno.
+        match code.saturating_abs() {
+            libc::ENOMEM => Self::new(libc::ENOMEM, *full),
+            errno => Self::new(
+                errno,
+                "the device refused the request: check the queue pair's state, and that an atomic's address is 8-byte aligned",
+            ),
+        }
     }
 }
 
@@ -125,7 +151,8 @@ pub struct Sender {
     /// `OPERATIONS` while the queue pair takes sends, and otherwise 0: the operation's check then covers the state.
     operations: AtomicU32,
     max_inline: u32,
-    datagrams: bool,
+    /// Operations below this need only an address and a key. On UD there are none.
+    plain_operations: u32,
     capabilities: Capabilities,
 }
 
@@ -152,7 +179,7 @@ impl Sender {
             list_limits,
             operations: AtomicU32::new(0),
             max_inline: granted.max_inline,
-            datagrams: granted.qp_type == QpType::Ud,
+            plain_operations: if granted.qp_type == QpType::Ud { 0 } else { Op::COMPARE_SWAP.0 },
             capabilities,
         }
     }
@@ -162,6 +189,11 @@ impl Sender {
         self.operations.store(if open { OPERATIONS as u32 } else { 0 }, Ordering::Relaxed);
     }
 }
+
+/// Keeps a branch out of the straight line.
+#[cold]
+#[inline(always)]
+fn seldom() {}
 
 fn lacking(op: Op, capabilities: Capabilities) -> Option<&'static str> {
     if op.is_atomic() && !capabilities.contains(Capabilities::ATOMICS) {
@@ -175,13 +207,14 @@ fn lacking(op: Op, capabilities: Capabilities) -> Option<&'static str> {
 
 /// # Safety
 /// The list must be readable.
-#[inline]
+#[inline(always)]
 unsafe fn fits_inline(request: &SendRequest, mut room: u32) -> bool {
-    (0..request.sge_count as usize).all(|i| {
+    let mut fits = |i| {
         // SAFETY: the caller's promise.
         let Sge { address, length, .. } = unsafe { *request.sges.add(i) };
         room.checked_sub(length).map(|left| room = left).is_some() && (address != 0 || length == 0)
-    })
+    };
+    if request.sge_count == 1 { fits(0) } else { (0..request.sge_count as usize).all(fits) }
 }
 
 impl Poster for Sender {
@@ -226,17 +259,20 @@ impl Poster for Sender {
             ((*work).sg_list, (*work).num_sge) = (request.sges.cast_mut().cast(), count as c_int);
             ((*work).opcode, (*work).send_flags) = (op.0, flags);
             (*work).imm_data_invalidated_rkey_union.imm_data = request.immediate.to_be();
-            let (remote_addr, rkey) = (request.remote_address, request.remote_key);
-            if self.datagrams {
+            // An atomic's address has the same place.
+            (*work).wr.rdma = rdma_t { remote_addr: request.remote_address, rkey: request.remote_key };
+            if op.0 < self.plain_operations {
+                return true;
+            }
+            seldom();
+            if self.plain_operations == 0 {
                 let ah = request.address_handle.cast_mut().cast();
-                (*work).wr.ud = ud_t { ah, remote_qpn: request.remote_qpn, remote_qkey: rkey };
+                (*work).wr.ud = ud_t { ah, remote_qpn: request.remote_qpn, remote_qkey: request.remote_key };
                 !ah.is_null()
-            } else if op.0 <= Op::READ.0 {
-                (*work).wr.rdma = rdma_t { remote_addr, rkey };
-                true
             } else {
-                let compare_add = if op == Op::FETCH_ADD { request.operand } else { request.compare };
-                (*work).wr.atomic = atomic_t { remote_addr, compare_add, swap: request.operand, rkey };
+                let atomic = &raw mut (*work).wr.atomic;
+                ((*atomic).swap, (*atomic).rkey) = (request.operand, request.remote_key);
+                (*atomic).compare_add = if op == Op::FETCH_ADD { request.operand } else { request.compare };
                 count == 1 && (*request.sges).length == 8
             }
         }
@@ -272,7 +308,9 @@ impl Poster for Sender {
             _ if !SendFlags::all().contains(request.flags) => "the request has an unknown flag",
             _ if inline && op.fetches() => "a READ or an atomic cannot be inline",
             _ if op.is_atomic() => "an atomic needs one local buffer of 8 bytes",
-            _ if self.datagrams && request.address_handle.is_null() => "a UD send needs an address handle",
+            _ if self.plain_operations == 0 && request.address_handle.is_null() => {
+                "a UD send needs an address handle"
+            }
             _ => "the inline data is longer than the queue pair's max_inline, or at a null pointer",
         })
     }

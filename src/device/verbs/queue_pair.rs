@@ -420,6 +420,34 @@ impl Core {
         // SAFETY: the queue pair is alive, and the caller vouches for the rest.
         unsafe { post(&self.receiver, self.handle.as_ptr(), requests) }
     }
+
+    /// # Safety
+    /// As for [`Self::post_send`].
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub unsafe fn try_post_send(
+        &self,
+        request: &SendRequest,
+    ) -> Option<std::result::Result<(), super::Declined>> {
+        // Leaving other lists to `post_send` frees five registers here.
+        if request.sge_count != 1 {
+            return None;
+        }
+        // SAFETY: the queue is alive, and the caller vouches for the rest.
+        unsafe { super::post::try_post(&self.sender, || self.handle.as_ptr(), request) }
+    }
+
+    /// # Safety
+    /// As for [`Self::post_recv`].
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub unsafe fn try_post_recv(
+        &self,
+        request: &RecvRequest,
+    ) -> Option<std::result::Result<(), super::Declined>> {
+        // SAFETY: the queue is alive, and the caller vouches for the rest.
+        unsafe { super::post::try_post(&self.receiver, || self.handle.as_ptr(), request) }
+    }
 }
 
 impl Record {

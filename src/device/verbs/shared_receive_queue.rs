@@ -74,6 +74,18 @@ impl SharedReceiveQueue {
         unsafe { super::post::post(&self.0.receiver, self.0.handle.as_ptr(), requests) }
     }
 
+    /// # Safety
+    /// As for [`Self::post_recv`].
+    #[cfg(feature = "capi")]
+    #[inline(always)]
+    pub unsafe fn try_post_recv(
+        &self,
+        request: &RecvRequest,
+    ) -> Option<std::result::Result<(), super::Declined>> {
+        // SAFETY: the queue is alive, and the caller vouches for the rest.
+        unsafe { super::post::try_post(&self.0.receiver, || self.0.handle.as_ptr(), request) }
+    }
+
     pub fn config(&self) -> &SrqConfig {
         &self.0.config
     }

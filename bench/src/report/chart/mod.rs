@@ -22,7 +22,7 @@ const HEADING_HEIGHT: i32 = 50;
 const LINE_HEIGHT: i32 = 18;
 const TEXT_SIZE: f64 = 12.0;
 /// A generous mean, since SVG leaves the measuring of text to whoever shows it.
-const CHARACTER_WIDTH: f64 = 6.3;
+const CHARACTER_WIDTH: f64 = 6.8;
 const INK: RGBColor = RGBColor(0x1c, 0x24, 0x30);
 const QUIET: RGBColor = RGBColor(0x5b, 0x66, 0x75);
 const GRID: RGBColor = RGBColor(0xe6, 0xe9, 0xee);
