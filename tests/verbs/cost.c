@@ -2,7 +2,9 @@
 #define _GNU_SOURCE
 #include <adverb.h>
 #include <err.h>
+#include <errno.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 #include <valgrind/callgrind.h>
 
@@ -78,5 +80,14 @@ int main(void) {
     while (*sum < EACH) usleep(1000);
     poll_phase(cq, 1, "completion");
     poll_phase(cq, BATCH, "completion, 16 in a call");
+
+    // The short way for a lone request must fail as the general one does.
+    size_t posted = 1;
+    adv_recv_request receive = {.sges = &to, .sge_count = 1};
+    send.op = 99;
+    if (adv_post_send(qp, &send, 1, &posted) != -EINVAL || posted) errx(1, "an unknown operation was posted");
+    for (int i = 0; i < 4 * ALL && !adv_post_recv(qp, &receive, 1, &posted); i++)
+        if (posted != 1) errx(1, "a receive was not counted");
+    if (posted || !strstr(adv_last_error(), "receive queue is full")) errx(1, "a full queue gave: %s", adv_last_error());
     return 0;
 }
