@@ -103,6 +103,7 @@ impl Soak<'_> {
         let Args { device, seconds, cycles, .. } = self.args;
         let (started, duration) = (Instant::now(), Duration::from_secs(*seconds));
         let (mut baseline, mut laps, mut reported) = (Usage::default(), 0, started);
+        let mut rested = None;
         loop {
             let share = started.elapsed().div_duration_f64(duration).min(1.0);
             self.lap((*cycles as f64 * share) as u64)?;
@@ -113,7 +114,10 @@ impl Soak<'_> {
                 baseline = baseline.max(usage);
                 continue;
             }
-            let held = usage.check_against(baseline, warm_up)?;
+            let held = usage.check_against(baseline, usage::REMEMBERED_KIB)?;
+            if rested.is_none() && warm_up > usage::FORGETTING_TIME {
+                rested = Some(Usage::at_rest()?);
+            }
             let finished = self.cycles >= *cycles && started.elapsed() >= duration;
             if finished || reported.elapsed() >= Duration::from_secs(60) {
                 reported = Instant::now();
@@ -126,9 +130,13 @@ impl Soak<'_> {
                 );
             }
             if finished {
-                return Ok(());
+                break;
             }
         }
+        if let Some(rested) = rested {
+            println!("{device} at rest: {}", Usage::at_rest()?.check_against(rested, 0)?);
+        }
+        Ok(())
     }
 
     /// Every fault once, and connect and close cycles until there have been `cycles`.

@@ -10,9 +10,9 @@ use crate::verbs;
 /// Each measure, and how far it may rise after the warm-up. Rings and tables become resident as they are first used.
 const SLACK: [(&str, u64); 4] =
     [("heap KiB", 256), ("resident KiB", 16 << 10), ("mappings", 8), ("descriptors", 0)];
-/// The connection manager remembers up to 4096 closed connections for 70 s. A shorter warm-up has not seen them all.
-const FULL_WARM_UP: Duration = Duration::from_secs(80);
-const REMEMBERED_KIB: u64 = 4096;
+/// The connection manager remembers up to 4096 closed connections for 70 s, so its memory follows their rate.
+pub const REMEMBERED_KIB: u64 = 4096;
+pub const FORGETTING_TIME: Duration = Duration::from_secs(75);
 
 #[derive(Clone, Copy, Default)]
 pub struct Usage([u64; SLACK.len()]);
@@ -27,16 +27,21 @@ impl Usage {
         Ok(Self([heap, resident.context("no VmRSS")?.parse()?, mappings as u64, descriptors as u64]))
     }
 
+    pub fn at_rest() -> Result<Self> {
+        std::thread::sleep(FORGETTING_TIME);
+        Self::now()
+    }
+
     pub fn max(self, other: Self) -> Self {
         Self(std::array::from_fn(|index| self.0[index].max(other.0[index])))
     }
 
     /// Fails if it has grown beyond `baseline`, and otherwise describes both.
-    pub fn check_against(self, baseline: Self, warm_up: Duration) -> Result<String> {
+    pub fn check_against(self, baseline: Self, excused_kib: u64) -> Result<String> {
         let mut text = Vec::new();
         for (((name, slack), before), after) in SLACK.into_iter().zip(baseline.0).zip(self.0) {
-            let unseen = if name.ends_with("KiB") && warm_up < FULL_WARM_UP { REMEMBERED_KIB } else { 0 };
-            ensure!(after <= before + slack + unseen, "a leak: {name} rose from {before} to {after}");
+            let excused = if name.ends_with("KiB") { excused_kib } else { 0 };
+            ensure!(after <= before + slack + excused, "a leak: {name} rose from {before} to {after}");
             text.push(format!("{name} {before} -> {after}"));
         }
         Ok(text.join(", "))
