@@ -1,9 +1,8 @@
 //! Any file through `adverb analyze`. Start it from `tests/captures`, as `docs/analyze.md` shows.
 
 #![no_main]
-// The command is no library, so its modules are included here, and not all that they offer is used.
-#![allow(dead_code)]
 
+// The command is no library, so its modules are included here.
 #[path = "../../bench/src/analyze"]
 mod analyze {
     pub mod clues;
@@ -14,6 +13,7 @@ mod analyze {
 
 #[path = "../../bench/src/page"]
 mod page {
+    #[expect(dead_code, reason = "findings only count things")]
     pub mod units;
 }
 

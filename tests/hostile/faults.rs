@@ -22,7 +22,7 @@ struct Case {
 
 impl Case {
     fn new(code: u8) -> Self {
-        let mut rig = Rig::new();
+        let mut rig = Rig::open();
         let mut qp = rig.connect([QpType::Rc, QpType::Uc, QpType::Rc, QpType::Ud][usize::from(code >> 5)]);
         qp.post_recv(&[Receive::new(rig.local())]).unwrap();
         let mut headers = Headers::new(Opcode::new(code).unwrap(), qp.qpn(), PEER_PSN);

@@ -39,7 +39,7 @@ fn handshakes_end_cleanly_whatever_arrives() {
 }
 
 fn receive(count: u64, from_stranger: bool) -> Reached {
-    let (mut rig, mut reached) = (Rig::new(), Reached::default());
+    let (mut rig, mut reached) = (Rig::open(), Reached::default());
     for_seeds(count, 1000, |bytes| {
         receiving::run(&mut rig, bytes, from_stranger, &mut reached);
         0
