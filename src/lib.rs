@@ -81,6 +81,8 @@ mod net;
 #[cfg(feature = "std")]
 mod options;
 #[cfg(feature = "std")]
+mod random;
+#[cfg(feature = "std")]
 pub mod raw;
 #[cfg(feature = "std")]
 mod safe;

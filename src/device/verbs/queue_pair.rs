@@ -1,6 +1,5 @@
 //! Queue pairs: creating them, and moving them through their states.
 
-use std::hash::{BuildHasher, RandomState};
 use std::mem::zeroed;
 use std::net::IpAddr;
 use std::ptr::null_mut;
@@ -456,7 +455,7 @@ impl Record {
             state: Some(QpState::Reset),
             access: Some(config.access),
             qkey: Some(config.qkey),
-            send_psn: Some(RandomState::new().hash_one(()) as u32 & PSN_MASK),
+            send_psn: Some(crate::random::u64() as u32 & PSN_MASK),
             timeout: Some(config.timeout),
             retry_count: Some(config.retry_count),
             rnr_retry: Some(config.rnr_retry),
