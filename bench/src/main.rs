@@ -4,7 +4,6 @@ mod control;
 mod driver;
 mod host;
 mod interrupt;
-mod page;
 mod results;
 mod stats;
 mod study;
@@ -23,6 +22,7 @@ mod xskrtt;
 
 use std::process::ExitCode;
 
+use adverb_page as page;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::study::partner;

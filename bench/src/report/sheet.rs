@@ -10,7 +10,7 @@ use super::series::letter;
 use super::{context, timeline};
 use crate::page::{self, Body};
 use crate::results::Document;
-use crate::{analyze, xskrtt};
+use crate::xskrtt;
 
 /// Flows and handshakes of a capture that the page shows.
 const TOP: usize = 4;
@@ -26,7 +26,7 @@ struct Run<'a> {
     prefix: String,
     xskrtt: Option<xskrtt::summary::Summary>,
     timeline: Option<Figure>,
-    capture: Option<analyze::Summary>,
+    capture: Option<adverb_analyze::Summary>,
 }
 
 impl<'a> Sheet<'a> {
@@ -129,7 +129,7 @@ impl Run<'_> {
             @for remark in summary.findings.iter().chain(&summary.warnings) { p { (remark.text) } }
             details open[self.prefix.is_empty()] {
                 summary { "Counts and flows" }
-                @for section in analyze::sections(summary, TOP) { h3 { (section.title) } (section.body) }
+                @for section in adverb_analyze::view::sections(summary, TOP) { h3 { (section.title) } (section.body) }
             }
         }
     }

@@ -52,7 +52,7 @@ pub fn capture(link: Link, size: u32, site: &Site, channel: &mut Channel) -> Res
     let plan = Plan::new(Test::Bandwidth, Operation::Send, size, Extent::Iterations(MESSAGES));
     drive(&device, &Plan { warmup_seconds: 0.0, ..plan }, channel)?;
     drop(device);
-    crate::analyze::summarize(file.path())
+    Ok(serde_json::to_value(adverb_analyze::analyze_file(file.path())?)?)
 }
 
 fn drive(device: &Device, plan: &Plan, channel: &mut Channel) -> Result<(Measurement, [DeviceUsed; 2])> {

@@ -7,8 +7,8 @@ use super::mpa::{self, Deframer, Framing};
 use super::table::Table;
 use super::tally::Tally;
 use super::traffic::End;
-use crate::analyze::clues::{Clues, FlowClues};
-use crate::analyze::summary::{Flow, Handshake, Outcome, Rdma};
+use crate::clues::{Clues, FlowClues};
+use crate::summary::{Flow, Handshake, Outcome, Rdma};
 
 pub const IWARP: &str = "iWARP";
 /// Bytes that wait behind holes, in all connections together. Beyond that, a hole is taken to be for good.

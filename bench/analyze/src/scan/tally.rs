@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::analyze::summary::{Counts, Flow, Spread};
+use crate::summary::{Counts, Flow, Spread};
 
 /// Requests per flow whose answer is being timed. Later ones go unsampled until there is room.
 const MAX_TIMED: usize = 256;

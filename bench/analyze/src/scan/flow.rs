@@ -5,8 +5,8 @@ use adverb::wire::{Headers, Nak, Opcode, Operation, Position, Psn, Service, Synd
 use super::layers::Sighting;
 use super::sequence::{Arrival, Sequence};
 use super::tally::{Check, Tally};
-use crate::analyze::clues::FlowClues;
-use crate::analyze::summary::{Counts, Flow};
+use crate::clues::FlowClues;
+use crate::summary::{Counts, Flow};
 
 /// A PSN further off than any sender's window starts a new connection on a reused queue pair number.
 const MAX_JUMP: i64 = 1 << 18;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::layers::{Host, Sighting};
 use super::table::Table;
-use crate::analyze::summary::{Conversation, Share, Summary};
+use crate::summary::{Conversation, Share, Summary};
 
 const TOP_CONVERSATIONS: usize = 10;
 

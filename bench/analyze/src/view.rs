@@ -6,8 +6,8 @@ use adverb::wire::Opcode;
 
 use super::scan::IWARP;
 use super::summary::{Counts, Flow, Handshake, Outcome, Rdma, Spread, Summary};
-use crate::page::units::{bit_rate, bytes, count, counted, size, time};
-use crate::page::{Body, Facts, Section, Table, facts, join};
+use adverb_page::units::{bit_rate, bytes, count, counted, size, time};
+use adverb_page::{Body, Facts, Section, Table, facts, join};
 
 pub fn findings(summary: &Summary) -> Option<Section> {
     let title = if summary.rdma.is_empty() { "Likely reasons" } else { "Findings" };

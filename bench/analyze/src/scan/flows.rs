@@ -11,8 +11,8 @@ use super::layers::{Host, Sighting};
 use super::sequence::Arrival;
 use super::table::Table;
 use super::tally::Check;
-use crate::analyze::clues::Clues;
-use crate::analyze::summary::{Counts, Rdma};
+use crate::clues::Clues;
+use crate::summary::{Counts, Rdma};
 
 /// Unmatched flows between two hosts that a response is compared with.
 const MAX_CANDIDATES: usize = 64;

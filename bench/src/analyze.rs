@@ -1,24 +1,14 @@
-//! `adverb analyze`: what a capture holds, and what that says about its RDMA.
-//!
-//! `scan` counts, `findings` puts the counts into words, and `view` lays out the resulting `summary`.
+//! `adverb analyze`: the command line of the analyser.
 
-mod clues;
-mod findings;
-mod scan;
-mod summary;
-mod view;
-
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, IsTerminal};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use adverb_analyze::{analyze, analyze_file, view};
 use anyhow::{Context, Result, bail};
 use maud::html;
 
-pub use self::summary::Summary;
-pub use self::view::sections;
-use crate::page;
 use crate::usage::Usage;
 
 /// Say whether a packet capture holds RDMA, and how that traffic fared
@@ -48,13 +38,13 @@ pub fn run(args: Args) -> Result<()> {
         bail!(Usage("standard input is a terminal; pipe a capture in, as from `tcpdump -w -`".into()));
     }
     let (name, summary) = if from_input {
-        let summary = scan::scan(io::stdin().lock()).context("cannot analyze standard input")?;
-        ("standard input".into(), findings::explain(summary))
+        ("standard input".into(), analyze(io::stdin().lock()).context("cannot analyze standard input")?)
     } else {
-        (args.file.file_name().unwrap_or_default().to_string_lossy(), read(&args.file)?)
+        (args.file.file_name().unwrap_or_default().to_string_lossy(), analyze_file(&args.file)?)
     };
 
-    let sections: Vec<_> = view::findings(&summary).into_iter().chain(sections(&summary, args.top)).collect();
+    let sections: Vec<_> =
+        view::findings(&summary).into_iter().chain(view::sections(&summary, args.top)).collect();
     if args.json {
         println!("{}", serde_json::to_string_pretty(&summary)?);
     } else {
@@ -70,18 +60,8 @@ pub fn run(args: Args) -> Result<()> {
             @for warning in &summary.warnings { p.notes { (warning.text) } }
             @for section in &sections { (section) }
         };
-        fs::write(path, page::document(&format!("Capture: {name}"), &content))
+        fs::write(path, adverb_page::document(&format!("Capture: {name}"), &content))
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(())
-}
-
-/// What `adverb analyze --json` prints for a file.
-pub fn summarize(path: &Path) -> Result<serde_json::Value> {
-    Ok(serde_json::to_value(read(path)?)?)
-}
-
-fn read(path: &Path) -> Result<Summary> {
-    let scanned = File::open(path).map_err(Into::into).and_then(scan::scan);
-    scanned.map(findings::explain).with_context(|| format!("cannot analyze {}", path.display()))
 }

@@ -4,7 +4,7 @@ use adverb::wire::cm::{Drep, Dreq, MAD_LEN, Mad, Message, Mra, Rej, RejectReason
 
 use super::layers::{Bytes, Host};
 use super::table::Table;
-use crate::analyze::summary::{Handshake, Outcome};
+use crate::summary::{Handshake, Outcome};
 
 /// A datagram's start holds all that is read here, so a short snap length does no harm.
 const NEEDED_LEN: usize = 40;

@@ -11,7 +11,7 @@ use foldhash::HashSet;
 use super::layers::{Bytes, Host, Ip};
 use super::table::MAX_ENTRIES;
 use super::tally::Check;
-use crate::analyze::clues::Clues;
+use crate::clues::Clues;
 
 const LRH_LEN: usize = 8;
 const MIN_PACKET: usize = BTH_LEN + ICRC_LEN;

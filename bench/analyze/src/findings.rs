@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::clues::{Clues, FlowClues};
 use super::scan::{IWARP, MAX_ENTRIES, RDMA_PROTOCOLS};
 use super::summary::{Flow, Handshake, Outcome, Rdma, Remark, Summary};
-use crate::page::units::{count, counted};
+use adverb_page::units::{count, counted};
 
 /// No network is too narrow for a packet with this payload.
 const ALWAYS_FITS: u32 = 256;
