@@ -7,6 +7,11 @@ pub struct Clues {
     pub cut_off: bool,
     /// Frames that the snap length shortened.
     pub snapped: u64,
+    /// Frames that were already short when they were captured.
+    pub truncated: u64,
+    /// Frames out of sFlow datagrams, and the most frames that one of them stands for.
+    pub samples: u64,
+    pub sampling_rate: u32,
     /// Frames of a link type that is not understood, and that type.
     pub unknown_link: Option<(u16, u64)>,
     /// RDMA packets and frames that found no room in a table.

@@ -25,7 +25,11 @@ pub fn explain((mut summary, clues): (Summary, Clues)) -> Summary {
         explain_loss(&mut findings, rdma, &clues);
         explain_network(&mut findings, rdma, &clues);
         if findings.0.is_empty() {
-            findings.add("clean", "No sign of loss, refusal, corruption or congestion.");
+            let text = match clues.samples {
+                0 => "No sign of loss, refusal, corruption or congestion.",
+                _ => "The samples hold no NAK and no sign of congestion. Rare trouble would escape them.",
+            };
+            findings.add("clean", text);
         }
     }
     summary.warnings = warnings(&summary.rdma, &clues);
@@ -210,10 +214,15 @@ fn explain_loss(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
     let (sequence_naks, repeats) = (totals.naks_by_kind.sequence, counted(totals.retransmitted, "request"));
     if sequence_naks > 0 && !findings.has(&["mtu"]) {
         let naks = counted(sequence_naks, "sequence NAK");
+        let effect = if clues.samples > 0 {
+            " among the samples".into()
+        } else {
+            format!(", and {repeats} sent again")
+        };
         findings.add(
             "loss",
             format!(
-                "Packets were lost or reordered on the way: {naks}, and {repeats} sent again. Each loss repeats all \
+                "Packets were lost or reordered on the way: {naks}{effect}. Each loss repeats all \
                  that followed it, so look for drops at switches and in receive buffers."
             ),
         );
@@ -236,7 +245,8 @@ fn explain_loss(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
     findings.flows("gaps", rdma, clues, |flow, clues| {
         let cause = match flow.service.as_str() {
             "UC" => "UC does not resend, so those messages are lost, unless only the capture missed them",
-            _ => "Nothing was sent again, so it is probably the capture that missed packets; try `tcpdump -B 65536`",
+            _ => "Nothing was sent again, so it is probably the capture that missed packets; try `tcpdump -B 65536`, \
+                  or a mirror that neither samples nor is overloaded",
         };
         (flow.counts.gaps > 0 && flow.counts.retransmitted + clues.late == 0 && clues.only_tails.is_none())
             .then(|| format!("{} has {}. {cause}.", flow.name(), counted(flow.counts.gaps, "gap")))
@@ -272,7 +282,11 @@ fn explain_network(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
     });
     if totals.ecn.ce + totals.cnps > 0 {
         let (marked, cnps) = (counted(totals.ecn.ce, "packet"), counted(totals.cnps, "CNP"));
-        let unheeded = if totals.cnps == 0 { " Without CNPs the sender will not slow down." } else { "" };
+        let unheeded = if totals.cnps + clues.samples == 0 {
+            " Without CNPs the sender will not slow down."
+        } else {
+            ""
+        };
         findings.add(
             "congestion",
             format!("The network is congested: {marked} marked by ECN, and {cnps}.{unheeded}"),
@@ -306,6 +320,16 @@ fn warnings(rdma: &Rdma, clues: &Clues) -> Vec<Remark> {
     }
     warnings.count("snapped", clues.snapped, "frame", |frames| {
         format!("The snap length shortened {frames}. Headers are counted, but ICRCs there are not checked; `tcpdump -s 0` keeps all.")
+    });
+    warnings.count("truncated", clues.truncated, "frame", |frames| {
+        format!("Something cut {frames} short before the capture, as a switch's mirror does. Headers are counted, but ICRCs there are not checked.")
+    });
+    warnings.count("sampled", clues.samples, "frame", |frames| {
+        format!(
+            "sFlow sampled {frames}, as few as 1 in {}. The counts are of samples, which cannot show gaps, \
+             retransmissions, handshakes, goodput or latency.",
+            count(clues.sampling_rate.into())
+        )
     });
     warnings.count("headless", clues.headless, "RDMA packet", |packets| {
         format!("The snap length cut {packets} inside the transport header, so flows lack them; use `tcpdump -s 128` or more.")

@@ -16,7 +16,7 @@ pub struct Summary {
     pub schema: u32,
     /// Whether it holds RDMA, in a sentence.
     pub verdict: String,
-    /// Frames in the file.
+    /// Frames in the file. Each sFlow sample is one.
     pub packets: u64,
     /// Their original lengths, link headers included.
     pub bytes: u64,
@@ -125,7 +125,7 @@ pub struct Ecn {
 #[serde(default)]
 pub struct Flow {
     pub protocol: String,
-    /// `RC`, `UC` or `UD`; empty if it carried only CNPs.
+    /// `RC`, `UC`, `UD`, `XRC` or `RD`; empty if it carried only CNPs.
     pub service: String,
     pub source: String,
     pub destination: String,

@@ -2,9 +2,7 @@
 
 use std::cmp::Reverse;
 
-use adverb::wire::Opcode;
-
-use super::scan::IWARP;
+use super::scan::{IWARP, Layout};
 use super::summary::{Counts, Flow, Handshake, Outcome, Rdma, Spread, Summary};
 use adverb_page::units::{bit_rate, bytes, count, counted, size, time};
 use adverb_page::{Body, Facts, Section, Table, facts, join};
@@ -73,15 +71,12 @@ fn totals(rdma: &Rdma) -> Facts {
     all
 }
 
-/// `Write First (6)`.
+/// `Write First (6)`, `XRC Acknowledge (177)`.
 fn opcode_name(code: u8) -> String {
-    match Opcode::new(code) {
-        Some(opcode) if opcode.has_payload() => {
-            format!("{:?} {:?} ({code})", opcode.operation(), opcode.position())
-        }
-        Some(opcode) => format!("{:?} ({code})", opcode.operation()),
-        None => format!("other ({code})"),
-    }
+    let Some(Layout { opcode, service, .. }) = Layout::of(code) else { return format!("other ({code})") };
+    let service = if opcode.code() == code { String::new() } else { format!("{service} ") };
+    let position = if opcode.has_payload() { format!(" {:?}", opcode.position()) } else { String::new() };
+    format!("{service}{:?}{position} ({code})", opcode.operation())
 }
 
 /// `3 right, 1 wrong`, without the kinds that have none.

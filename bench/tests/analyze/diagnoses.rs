@@ -120,3 +120,28 @@ fn on_another_port_only_a_right_icrc_makes_roce() {
     assert_eq!(analyze(&timed([unsealed.clone()]))["rdma"]["packets"], 0);
     assert_eq!(analyze(&timed([with_id(unsealed, 0)]))["rdma"]["packets"], 1);
 }
+
+#[test]
+fn xrc_and_rd_have_flows_as_rc_has() {
+    // The service's opcodes, and the bytes that it puts after the BTH of a request and of a response.
+    for (service, base, extensions) in [("XRC", 0xa0, [4, 0]), ("RD", 0x40, [12, 4])] {
+        let convert = |from, mut packet: Vec<u8>, extension| {
+            packet[0] |= base;
+            packet.splice(12..12, vec![0xee; extension]);
+            with_id(udp(from, [49152, 9000], &packet), 0)
+        };
+        let mut write = headers(10, 0x20, 7);
+        write.reth.length = 100;
+        let mut refusal = headers(17, 0x10, 7);
+        refusal.aeth.syndrome = Syndrome::Nak(Nak::RemoteAccess);
+        let frames = [
+            convert(CLIENT, packet(write, 100), extensions[0]),
+            convert(SERVER, packet(refusal, 0), extensions[1]),
+        ];
+        let rdma = &expect(frames, &["remote_access"], "")["rdma"];
+        assert_eq!(rdma["opcodes"], json!({(base + 10).to_string(): 1, (base + 17).to_string(): 1}));
+        let flow = &rdma["flows"][0];
+        assert_eq!((&flow["service"], &flow["operations"]), (&json!(service), &json!({"write": 1})));
+        assert_eq!([&flow["payload_bytes"], &flow["message_bytes"]["max"], &rdma["icrc_ok"]], [100, 100, 2]);
+    }
+}

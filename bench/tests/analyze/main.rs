@@ -7,5 +7,6 @@ mod forms;
 mod iwarp;
 mod kernel;
 mod limits;
+mod mirrors;
 mod network;
 mod tap;

@@ -3,6 +3,7 @@
 use adverb::wire::{Headers, Nak, Opcode, Operation, Position, Psn, Service, Syndrome};
 
 use super::layers::Sighting;
+use super::layout::Layout;
 use super::sequence::{Arrival, Sequence};
 use super::tally::{Check, Tally};
 use crate::clues::FlowClues;
@@ -18,6 +19,7 @@ const MAX_RECORDS: usize = 32;
 
 /// A packet whose headers were understood.
 pub struct Packet {
+    pub layout: Layout,
     pub headers: Headers,
     pub payload_len: u32,
     pub sighting: Sighting,
@@ -25,6 +27,13 @@ pub struct Packet {
     /// The payload's length includes packets that the capture hides.
     pub hides_more: bool,
     pub has_all_headers: bool,
+}
+
+impl Packet {
+    /// Whether its PSN can be compared with those of the flow's other packets.
+    pub fn is_sequenced(&self) -> bool {
+        self.layout.is_sequenced() && !self.sighting.sampled
+    }
 }
 
 impl Counts {
@@ -91,7 +100,7 @@ pub struct FlowState {
     /// The flow in the other direction.
     pub peer: Option<usize>,
     pub path_mtu: Option<u32>,
-    service: Option<Service>,
+    service: &'static str,
     requests: Lane,
     responses: Lane,
     cnps: Lane,
@@ -108,6 +117,7 @@ pub struct FlowState {
     /// Last packets of messages, and their largest payload.
     tails: (u64, u32),
     saw_full_packet: bool,
+    saw_repeat: bool,
     clues: FlowClues,
 }
 
@@ -120,7 +130,7 @@ impl FlowState {
             opcode if opcode.is_response() => &mut self.responses,
             _ => &mut self.requests,
         };
-        lane.is_copy(bth.psn, packet.sighting.tap)
+        !packet.sighting.sampled && lane.is_copy(bth.psn, packet.sighting.tap)
     }
 
     pub fn has_requests(&self) -> bool {
@@ -137,11 +147,11 @@ impl FlowState {
     /// Returns how the packet's PSN arrived, if it has one that counts.
     pub fn add(&mut self, packet: &Packet) -> Option<Arrival> {
         let opcode = packet.headers.bth.opcode;
-        self.tally.seen_at(packet.sighting.time_ns);
+        self.tally.seen(packet.sighting);
         if opcode == Opcode::CNP {
             return None;
         }
-        self.service = Some(opcode.service());
+        self.service = packet.layout.service;
         match opcode.position() {
             Position::First | Position::Middle => {
                 self.saw_full_packet = true;
@@ -149,17 +159,18 @@ impl FlowState {
                     self.path_mtu = Some(packet.payload_len);
                 }
             }
-            Position::Last => self.tails = (self.tails.0 + 1, self.tails.1.max(packet.payload_len)),
-            Position::Only => {}
+            Position::Last if packet.is_sequenced() => {
+                self.tails = (self.tails.0 + 1, self.tails.1.max(packet.payload_len))
+            }
+            Position::Last | Position::Only => {}
         }
-        if opcode.service() == Service::Datagram {
-            // A sender's datagrams to all its peers share one run of PSNs, so gaps mean nothing.
+        if opcode.is_response() {
+            self.add_response(packet)
+        } else if packet.is_sequenced() {
+            self.add_request(packet)
+        } else {
             self.add_message(packet, 0);
             None
-        } else if opcode.is_response() {
-            self.add_response(packet)
-        } else {
-            self.add_request(packet)
         }
     }
 
@@ -177,6 +188,7 @@ impl FlowState {
             self.send_start = Some(at);
         }
         if arrival == Arrival::Repeat {
+            self.saw_repeat = true;
             return Some(arrival);
         }
         self.add_message(packet, at);
@@ -242,13 +254,14 @@ impl FlowState {
             }
             return None;
         }
-        let (_, arrival) = self.responses.arrive(packet)?;
+        let arrival = if packet.is_sequenced() { self.responses.arrive(packet)?.1 } else { Arrival::InOrder };
         if arrival != Arrival::Repeat {
             self.tally.payload_bytes += u64::from(packet.payload_len);
             if opcode.position().ends() {
                 self.tally.add_operation(operation_name(opcode));
             }
         }
+        self.saw_repeat |= arrival == Arrival::Repeat;
         // Between two READs, the PSNs belong to other requests.
         (arrival == Arrival::AfterGap && !opcode.position().starts()).then_some(arrival)
     }
@@ -271,20 +284,16 @@ impl FlowState {
         let delivered = |at| Some(at) <= self.acknowledged;
         let largest = self.records.iter().rfind(|&&(at, _)| delivered(at));
         let stuck = self.rewound_to.filter(|&(at, _, times)| times >= 2 && !delivered(at));
+        // Had a reliable sender's packets been lost, and not just missed by the capture, it would have tried again.
+        let lost_heads = !self.saw_full_packet && (self.saw_repeat || self.service == "UC");
         let clues = FlowClues {
             largest_delivered: largest.map_or(0, |&(_, payload)| payload),
             stuck_payload: stuck.map(|(_, payload, _)| payload),
-            only_tails: (self.tails.0 >= 2 && !self.saw_full_packet)
+            only_tails: (self.tails.0 >= 2 && lost_heads)
                 .then(|| self.records.last().map_or(0, |&(_, payload)| payload).max(self.tails.1)),
             ..self.clues.clone()
         };
-        let service = match self.service {
-            Some(Service::Reliable) => "RC",
-            Some(Service::Unreliable) => "UC",
-            Some(Service::Datagram) => "UD",
-            _ => "",
-        };
-        (Flow { service: service.into(), path_mtu: self.path_mtu, ..self.tally.flow() }, clues)
+        (Flow { service: self.service.into(), path_mtu: self.path_mtu, ..self.tally.flow() }, clues)
     }
 }
 

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use adverb::wire::{BTH_LEN, Headers, ICRC_LEN, MAX_HEADERS_LEN, Opcode, Psn, Service};
+use adverb::wire::{BTH_LEN, Headers, ICRC_LEN, Psn, Service};
 
 use super::flow::{FlowState, Packet};
 use super::framing::Carried;
 use super::handshakes::Handshakes;
 use super::layers::{Host, Sighting};
+use super::layout::Layout;
 use super::sequence::Arrival;
 use super::table::Table;
 use super::tally::Check;
@@ -72,7 +73,7 @@ impl Flows {
             self.copies += 1;
             return;
         }
-        self.opcodes[usize::from(bth.opcode.code())] += 1;
+        self.opcodes[usize::from(carried.bytes.captured[0])] += 1;
         let arrival = index.and_then(|index| self.follow(index, &packet));
         let of_flow = index.map(|index| &mut self.flows[index].1.tally.counts);
         for counts in [Some(&mut self.totals), of_flow].into_iter().flatten() {
@@ -86,11 +87,11 @@ impl Flows {
             && let Some(payload) = carried.bytes.skip(bth.opcode.headers_len())
         {
             let message = payload.take(packet.payload_len as usize);
-            self.handshakes.add([key.source, key.destination], message, sighting.time_ns);
+            self.handshakes.add([key.source, key.destination], message, sighting);
         }
     }
 
-    /// Counts what has an opcode and no flow: XRC, RD, later extensions, and packets cut off inside the BTH.
+    /// Counts what has an opcode and no flow: later extensions, and packets cut off inside the BTH.
     fn add_unparsed(&mut self, carried: &Carried<'_>) {
         let bytes = carried.bytes;
         let is_plausible =
@@ -116,6 +117,7 @@ impl Flows {
         }
         let path_mtu = flow.path_mtu;
         if bth.opcode.is_response()
+            && packet.is_sequenced()
             && let Some(peer) = flow.peer.or_else(|| self.find_requester(index, bth.psn))
         {
             let requester = &mut self.flows[peer].1;
@@ -178,20 +180,20 @@ fn count(counts: &mut Counts, carried: &Carried<'_>) {
     }
 }
 
-/// Parses as much as the capture holds. Extended headers that the snap length cut off read as zeros.
 fn parse(carried: &Carried<'_>, sighting: Sighting) -> Option<Packet> {
     let Carried { bytes, icrc, hides_more, .. } = *carried;
-    let opcode = Opcode::new(bytes.u8(0)?)?;
-    let mut padded = [0; MAX_HEADERS_LEN];
-    let head = if (BTH_LEN..opcode.headers_len()).contains(&bytes.captured.len()) {
-        padded[..bytes.captured.len()].copy_from_slice(bytes.captured);
-        &padded[..]
-    } else {
-        bytes.captured
-    };
-    let alone = hides_more && !opcode.has_payload();
-    let length = if alone { opcode.headers_len() + ICRC_LEN } else { bytes.length };
-    let (headers, payload_len) = Headers::parse(head, length).ok()?;
-    let has_all_headers = bytes.captured.len() >= opcode.headers_len();
-    Some(Packet { headers, payload_len: payload_len as u32, sighting, icrc, hides_more, has_all_headers })
+    let layout = Layout::of(bytes.u8(0)?)?;
+    let is_alone = hides_more && !layout.opcode.has_payload();
+    let (headers, payload_len) =
+        layout.parse(if is_alone { bytes.take(layout.headers_len() + ICRC_LEN) } else { bytes })?;
+    let has_all_headers = bytes.captured.len() >= layout.headers_len();
+    Some(Packet {
+        layout,
+        headers,
+        payload_len: payload_len as u32,
+        sighting,
+        icrc,
+        hides_more,
+        has_all_headers,
+    })
 }

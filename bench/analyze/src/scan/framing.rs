@@ -5,10 +5,11 @@ use std::ops::RangeInclusive;
 
 use adverb::wire::icrc::{self, Seed};
 use adverb::wire::ip::UDP_LEN;
-use adverb::wire::{BTH_LEN, GRH_LEN, Headers, ICRC_LEN, MAX_OVERHEAD, Opcode, Position, ROCE_PORT};
+use adverb::wire::{BTH_LEN, GRH_LEN, ICRC_LEN, MAX_OVERHEAD, Position, ROCE_PORT};
 use foldhash::HashSet;
 
 use super::layers::{Bytes, Host, Ip};
+use super::layout::Layout;
 use super::table::MAX_ENTRIES;
 use super::tally::Check;
 use crate::clues::Clues;
@@ -46,7 +47,7 @@ pub struct Carried<'a> {
 /// Reads a RoCE v1 frame, from its GRH on.
 pub fn roce_v1(frame: Bytes<'_>) -> Option<Carried<'_>> {
     let gid = |at| Some(Host::Ip(Ipv6Addr::from(frame.array::<16>(at)?).to_canonical()));
-    let bytes = frame.skip(GRH_LEN)?.take(frame.u16(4)?.into());
+    let bytes = frame.skip(GRH_LEN)?;
     Some(routed(ROCE_V1, [gid(8)?, gid(24)?], &masked_global_route(frame)?, bytes))
 }
 
@@ -54,8 +55,7 @@ pub fn roce_v1(frame: Bytes<'_>) -> Option<Carried<'_>> {
 pub fn infiniband(frame: Bytes<'_>) -> Option<Carried<'_>> {
     let mut local_route: [u8; LRH_LEN] = frame.array(0)?;
     let hosts = [Host::Lid(frame.u16(6)?), Host::Lid(frame.u16(2)?)];
-    // The length, in words, leaves out the variant CRC.
-    let rest = frame.take(usize::from(frame.u16(4)? & 0x7ff) * 4).skip(LRH_LEN)?;
+    let rest = frame.skip(LRH_LEN)?;
     match local_route[1] & 3 {
         2 => {
             // Switches may change the virtual lane.
@@ -117,8 +117,8 @@ impl RoceV2 {
         let mut single = Check::NotMade;
         let mut segment = None;
         if ip.fragmented {
-            datagram.length = usize::from(ip.payload.u16(4).unwrap_or(0)).saturating_sub(UDP_LEN);
-            datagram = datagram.take(datagram.length);
+            datagram =
+                datagram.with_length(usize::from(ip.payload.u16(4).unwrap_or(0)).saturating_sub(UDP_LEN));
         } else {
             single = check(ip, datagram, 0);
             segment = if single == Check::Right { None } else { self.segment_length(ip, datagram) };
@@ -180,7 +180,8 @@ impl RoceV2 {
                 && datagram.u16(length + 2) == Some(partition)
                 && segments(datagram, length).take(2).all(|rest| {
                     let segment = rest.take(length);
-                    Headers::parse(segment.captured, segment.length).is_ok() || !shows_headers(segment)
+                    !shows_headers(segment)
+                        || segment.u8(0).and_then(|code| Layout::of(code)?.parse(segment)).is_some()
                 })
         });
         self.last_segment = plausible.by_ref().take(MAX_GUESSES).find(|&length| {
@@ -229,7 +230,7 @@ fn segments(datagram: Bytes<'_>, length: usize) -> impl Iterator<Item = Bytes<'_
 
 /// Whether the snap length left a packet's headers, or all that there is of it.
 fn shows_headers(packet: Bytes<'_>) -> bool {
-    let needed = packet.u8(0).and_then(Opcode::new).map_or(BTH_LEN, Opcode::headers_len);
+    let needed = packet.u8(0).and_then(Layout::of).map_or(BTH_LEN, Layout::headers_len);
     packet.captured.len() >= needed.min(packet.length)
 }
 
@@ -237,13 +238,13 @@ fn shows_headers(packet: Bytes<'_>) -> bool {
 fn looks_like_bth(datagram: Bytes<'_>) -> bool {
     datagram.length >= MIN_PACKET
         && datagram.length.is_multiple_of(4)
-        && matches!(datagram.array(0), Some([code, flags, 0x7f | 0xff, 0xff]) if flags & 0x0f == 0 && Opcode::new(code).is_some())
+        && matches!(datagram.array(0), Some([code, flags, 0x7f | 0xff, 0xff]) if flags & 0x0f == 0 && Layout::is_known(code))
 }
 
 /// Whether a datagram cannot be one packet, by its length and its first opcode.
 fn is_several(datagram: Bytes<'_>) -> bool {
-    let Some(opcode) = datagram.u8(0).and_then(Opcode::new) else { return false };
-    let payload = datagram.length.saturating_sub(opcode.headers_len() + ICRC_LEN);
+    let Some(layout) = datagram.u8(0).and_then(Layout::of) else { return false };
+    let (opcode, payload) = (layout.opcode, datagram.length.saturating_sub(layout.headers_len() + ICRC_LEN));
     match opcode.position() {
         _ if !opcode.has_payload() => payload > 0,
         Position::First | Position::Middle => payload > 4096 || payload > 256 && !payload.is_power_of_two(),

@@ -2,7 +2,7 @@
 
 use adverb::wire::cm::{Drep, Dreq, MAD_LEN, Mad, Message, Mra, Rej, RejectReason, Rep, Rtu, SidrRep};
 
-use super::layers::{Bytes, Host};
+use super::layers::{Bytes, Host, Sighting};
 use super::table::Table;
 use crate::summary::{Handshake, Outcome};
 
@@ -16,7 +16,9 @@ pub struct Handshakes(Table<([Host; 2], u32), (Handshake, u64)>);
 
 impl Handshakes {
     /// Takes the payload of a datagram for queue pair 1.
-    pub fn add(&mut self, [from, to]: [Host; 2], payload: Bytes<'_>, time_ns: u64) -> Option<()> {
+    pub fn add(&mut self, [from, to]: [Host; 2], payload: Bytes<'_>, sighting: Sighting) -> Option<()> {
+        // A request whose answer was not sampled would seem unanswered.
+        let time_ns = (!sighting.sampled).then_some(sighting.time_ns)?;
         (payload.length == MAD_LEN && payload.captured.len() >= NEEDED_LEN).then_some(())?;
         let mut whole = [0; MAD_LEN];
         whole[..payload.captured.len()].copy_from_slice(payload.captured);

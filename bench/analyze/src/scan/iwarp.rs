@@ -163,6 +163,9 @@ impl Iwarp {
         let (from, to) = ((Host::Ip(ip.source), tcp.u16(0)?), (Host::Ip(ip.destination), tcp.u16(2)?));
         let (key, side) = ([from.min(to), from.max(to)], usize::from(from > to));
         let (flags, bytes) = (tcp.u8(13)?, tcp.skip(usize::from(tcp.u8(12)? >> 4) * 4)?);
+        if sighting.sampled {
+            return self.add_sample(ip, [from, to], bytes, sighting);
+        }
         if flags & SYN != 0 {
             self.connections.retire(&key);
             return None;
@@ -186,11 +189,34 @@ impl Iwarp {
             if direction.deframer.greeting.is_none() {
                 direction.greeted_ns = sighting.time_ns;
             }
-            direction.tally.seen_at(sighting.time_ns);
+            direction.tally.seen(sighting);
             direction.tally.counts.add_ecn(ip.traffic_class);
             direction.add(tcp.u32(4)?, bytes, sighting, framings[side], &mut self.held);
         }
         connection.is_iwarp().then_some(())
+    }
+
+    /// A sample is not part of a stream: it counts if it starts with a frame that proves itself.
+    fn add_sample(
+        &mut self,
+        ip: &Ip<'_>,
+        [from, to]: [End; 2],
+        bytes: Bytes<'_>,
+        sighting: Sighting,
+    ) -> Option<()> {
+        let key = [from.min(to), from.max(to)];
+        if !mpa::starts_checked_frame(bytes.captured) {
+            return self.connections.find(&key).map(drop);
+        }
+        let index = self.connections.index(key, || Connection::new(true))?;
+        let direction = &mut self.connections[index].directions[usize::from(from > to)];
+        direction.tally.seen(sighting);
+        direction.tally.counts.add_ecn(ip.traffic_class);
+        let mut deframer = Deframer::midway();
+        deframer.feed(bytes, Framing { markers: false, crc: true }, &mut direction.tally);
+        direction.deframer.messages += deframer.messages;
+        direction.next.get_or_insert(0);
+        Some(())
     }
 
     pub fn finish(mut self, rdma: &mut Rdma, clues: &mut Clues) {

@@ -1,6 +1,6 @@
 //! One pass over a capture, in memory that follows the number of flows.
 //!
-//! `file` yields frames and `layers` strips them. RoCE and InfiniBand then pass through `framing` into `flows`,
+//! `file` yields frames and `layers` strips them, also those that `sflow` finds inside one. RoCE and InfiniBand then pass through `framing` into `flows`,
 //! and TCP through `iwarp` into `mpa`.
 
 mod file;
@@ -10,8 +10,10 @@ mod framing;
 mod handshakes;
 mod iwarp;
 mod layers;
+mod layout;
 mod mpa;
 mod sequence;
+mod sflow;
 mod table;
 mod tally;
 mod traffic;
@@ -25,6 +27,8 @@ use self::file::Frame;
 use self::framing::Carried;
 pub use self::iwarp::IWARP;
 use self::layers::{Bytes, Content, Host, Ip, Sighting};
+pub use self::layout::Layout;
+use self::sflow::Sample;
 pub use self::table::MAX_ENTRIES;
 use self::traffic::End;
 use super::clues::Clues;
@@ -71,7 +75,26 @@ type Class = (&'static str, Option<[End; 2]>);
 impl Scanner {
     fn add(&mut self, frame: &Frame<'_>) {
         let (sighting, content) = layers::strip(frame);
-        self.clues.snapped += u64::from(frame.captured.len() < sighting.length);
+        if let Content::Ip(ip) = &content
+            && ip.protocol == UDP
+            && let Some(mut samples) = sflow::samples(ip, frame.time_ns).map(Iterator::peekable)
+            && samples.peek().is_some()
+        {
+            return samples.for_each(|sample| self.add_sample(&sample));
+        }
+        self.clues.truncated += u64::from(sighting.truncated);
+        self.clues.snapped += u64::from(!sighting.truncated && frame.captured.len() < sighting.length);
+        self.add_content(frame, sighting, content);
+    }
+
+    fn add_sample(&mut self, sample: &Sample<'_>) {
+        self.clues.samples += 1;
+        self.clues.sampling_rate = self.clues.sampling_rate.max(sample.rate);
+        let (sighting, content) = layers::strip(&sample.frame);
+        self.add_content(&sample.frame, Sighting { sampled: true, ..sighting }, content);
+    }
+
+    fn add_content(&mut self, frame: &Frame<'_>, sighting: Sighting, content: Content<'_>) {
         let (protocol, ends) = match content {
             Content::Ip(ip) => self.add_ip(&ip, sighting),
             Content::RoceV1(bytes) => (framing::ROCE_V1, self.add_routed(framing::roce_v1(bytes), sighting)),

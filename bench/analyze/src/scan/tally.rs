@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::layers::Sighting;
 use crate::summary::{Counts, Flow, Spread};
 
 /// Requests per flow whose answer is being timed. Later ones go unsampled until there is room.
@@ -84,6 +85,7 @@ pub struct Tally {
     pub payload_bytes: u64,
     pub sizes: Distribution,
     operations: Vec<(&'static str, u64)>,
+    sampled: bool,
     span_ns: Option<(u64, u64)>,
     /// Sequence numbers and times.
     awaiting_ack: VecDeque<(i64, u64)>,
@@ -91,7 +93,8 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn seen_at(&mut self, time_ns: u64) {
+    pub fn seen(&mut self, Sighting { time_ns, sampled, .. }: Sighting) {
+        self.sampled |= sampled;
         let (first, last) = self.span_ns.unwrap_or((time_ns, time_ns));
         self.span_ns = Some((first.min(time_ns), last.max(time_ns)));
     }
@@ -133,7 +136,7 @@ impl Tally {
             message_bytes: self.sizes.spread(),
             payload_bytes: self.payload_bytes,
             duration_ns,
-            goodput_gbit_per_s: (duration_ns > 0 && self.payload_bytes > 0)
+            goodput_gbit_per_s: (!self.sampled && duration_ns > 0 && self.payload_bytes > 0)
                 .then(|| self.payload_bytes as f64 * 8.0 / duration_ns as f64),
             ack_latency_ns: self.ack_latency.spread(),
             ..Flow::default()

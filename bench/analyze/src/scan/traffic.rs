@@ -116,6 +116,7 @@ fn service([(_, a), (_, b)]: &[End; 2]) -> Option<&'static str> {
             4420 => "NVMe-oF",
             5001 | 5201 => "iperf",
             5353 => "mDNS",
+            6343 => "sFlow",
             6817..=6819 => "Slurm",
             7174 => "rping",
             11111 => "sockperf",
