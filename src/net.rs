@@ -1,8 +1,13 @@
 //! What the kernel knows of this host's addresses, interfaces and routes.
 
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
 
 use ipnet::IpNet;
+use netlink_bindings::{rt_addr, rt_link};
+use netlink_socket2::NetlinkSocket;
 use rustix::net::sockopt;
 
 use crate::error::{Error, Result};
@@ -13,43 +18,36 @@ use crate::wire::{self, ROCE_PORT};
 pub struct LocalAddress {
     pub ip: IpAddr,
     pub subnet: IpNet,
+    /// The interface's main name.
     pub interface: String,
     pub index: u32,
     /// The interface is up and has a carrier.
     pub running: bool,
+    /// What else `ip address` shows as its name: its own label, and the interface's alternative names.
+    aliases: Vec<String>,
 }
 
 impl LocalAddress {
     /// Every address: IPv4 first, then global IPv6, then link-local.
     pub fn all() -> Result<Vec<Self>> {
-        let found = if_addrs::get_if_addrs().map_err(|e| Error::os("list this host's IP addresses", e))?;
-        let mut all: Vec<Self> = found
-            .into_iter()
-            .filter_map(|entry| {
-                let prefix = match &entry.addr {
-                    if_addrs::IfAddr::V4(address) => address.prefixlen,
-                    if_addrs::IfAddr::V6(address) => address.prefixlen,
-                };
-                let (ip, running) = (entry.ip(), entry.is_oper_up());
-                Some(Self {
-                    ip,
-                    subnet: IpNet::new(ip, prefix).ok()?,
-                    index: entry.index?,
-                    running,
-                    interface: entry.name,
-                })
-            })
-            .collect();
+        let mut all = dump_addresses().map_err(|e| Error::os("list this host's IP addresses", e))?;
         all.sort_by_key(|address| (address.ip.is_ipv6(), is_link_local(address.ip)));
         Ok(all)
     }
 
-    /// The address that `target` names: an IP address (IPv6 with an optional `%interface`), a subnet or an interface.
+    /// Whether `name` is this address's label, or any name of its interface.
+    pub fn is_named(&self, name: &str) -> bool {
+        self.interface == name || self.aliases.iter().any(|alias| alias == name)
+    }
+
+    /// The address that `target` names: an IP address (IPv6 with an optional `%zone`), a subnet, an interface or a label.
     pub fn find(target: &str) -> Result<Self> {
         let all = Self::all()?;
         let bare = target.trim_start_matches('[').trim_end_matches(']');
         let (text, zone) = bare.split_once('%').map_or((bare, None), |(ip, zone)| (ip, Some(zone)));
-        let mut candidates = all.iter().filter(|address| zone.is_none_or(|zone| address.interface == zone));
+        // A zone is an interface's name or its index (RFC 4007, section 11.2).
+        let is_in = |address: &Self, zone: &str| address.is_named(zone) || zone.parse() == Ok(address.index);
+        let mut candidates = all.iter().filter(|address| zone.is_none_or(|zone| is_in(address, zone)));
         let found = if let Ok(ip) = text.parse::<IpAddr>().map(|ip| ip.to_canonical()) {
             // The loopback interface answers to all of 127.0.0.0/8.
             let owns = |address: &&Self| address.ip == ip || ip.is_loopback() && address.subnet.contains(&ip);
@@ -57,7 +55,7 @@ impl LocalAddress {
         } else if let Ok(subnet) = text.parse::<IpNet>() {
             candidates.find(|address| subnet.contains(&address.ip)).cloned()
         } else {
-            candidates.find(|address| address.interface == text).cloned()
+            candidates.find(|address| address.is_named(text)).cloned()
         };
         found.ok_or_else(|| {
             let choices: Vec<_> =
@@ -123,6 +121,43 @@ impl LocalAddress {
         })?;
         path_mtu(mtu, peer, &format!("the route to {peer}"))
     }
+}
+
+/// Asks netlink, because `getifaddrs` knows no alternative names, and gives an address's label for its interface.
+fn dump_addresses() -> io::Result<Vec<LocalAddress>> {
+    let text = |name: &CStr| name.to_string_lossy().into_owned();
+    let mut netlink = NetlinkSocket::new();
+    let mut interfaces = BTreeMap::new();
+    let mut replies =
+        netlink.request(&rt_link::Request::new().op_getlink_dump(&rt_link::Ifinfomsg::new()))?;
+    while let Some((header, attributes)) = replies.recv().transpose()? {
+        let name = text(attributes.get_ifname().unwrap_or_default());
+        let altnames: Vec<_> =
+            attributes.get_prop_list().iter().flat_map(|list| list.get_alt_ifname()).map(text).collect();
+        let running = header.ifi_flags & libc::IFF_RUNNING as u32 != 0;
+        interfaces.insert(header.ifi_index as u32, (name, altnames, running));
+    }
+
+    let mut all = Vec::new();
+    let mut replies =
+        netlink.request(&rt_addr::Request::new().op_getaddr_dump(&rt_addr::Ifaddrmsg::new()))?;
+    while let Some((header, attributes)) = replies.recv().transpose()? {
+        // On a point-to-point link IFA_ADDRESS is the far end's.
+        let ip = attributes.get_local().or_else(|_| attributes.get_address()).ok();
+        let is_ip = [libc::AF_INET, libc::AF_INET6].contains(&header.ifa_family.into());
+        let subnet = ip.filter(|_| is_ip).and_then(|ip| IpNet::new(ip, header.ifa_prefixlen).ok());
+        if let Some((subnet, (name, altnames, running))) = subnet.zip(interfaces.get(&header.ifa_index)) {
+            all.push(LocalAddress {
+                ip: subnet.addr(),
+                subnet,
+                interface: name.clone(),
+                index: header.ifa_index,
+                running: *running,
+                aliases: attributes.get_label().map(text).into_iter().chain(altnames.clone()).collect(),
+            });
+        }
+    }
+    Ok(all)
 }
 
 /// The interface of the best default route in the text of /proc/net/route.

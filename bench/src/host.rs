@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use adverb::clock;
 use anyhow::{Context as _, Result};
+use rustix::net::netdevice::index_to_name;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -77,7 +78,10 @@ pub fn context(command: &str, client: Host, server: Host) -> Context {
 
 pub fn interface_of(ip: IpAddr) -> Option<if_addrs::Interface> {
     let owns = |entry: &if_addrs::Interface| entry.ip() == ip || ip.is_loopback() && entry.is_loopback();
-    if_addrs::get_if_addrs().ok()?.into_iter().find(owns)
+    let found = if_addrs::get_if_addrs().ok()?.into_iter().find(owns)?;
+    // The name that it comes with is the address's label.
+    let name = index_to_name(UdpSocket::bind("0.0.0.0:0").ok()?, found.index?).ok()?;
+    Some(if_addrs::Interface { name, ..found })
 }
 
 /// Asks through a socket, because /sys may show another network namespace.

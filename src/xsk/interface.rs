@@ -11,9 +11,12 @@ use netlink_socket2::{NetlinkSocket, ReplyError};
 
 use super::bpf;
 use crate::error::{Error, Result};
+use crate::net::LocalAddress;
 
 const XDP_UPDATE_IF_NOEXIST: u32 = 1;
 const XDP_REPLACE: u32 = 1 << 4;
+/// From linux/if.h: the room for an alternative name, with its closing zero.
+const ALTIFNAMSIZ: usize = 128;
 const STANDARD_VLAN: u16 = 0x8100;
 
 #[derive(Clone, Debug)]
@@ -43,15 +46,23 @@ pub struct Offloads {
 }
 
 impl Interface {
+    /// `name` may also be an alternative name, or the label of one of its addresses.
     pub fn named(netlink: &mut NetlinkSocket, name: &str) -> Result<Self> {
+        if let Some(address) = LocalAddress::all()?.iter().find(|address| address.is_named(name)) {
+            return Self::with_index(netlink, address.index);
+        }
         let missing = || {
             Error::new(libc::ENODEV, format!("there is no interface {name:?}; `ip -br address` lists them"))
         };
-        if !(1..libc::IFNAMSIZ).contains(&name.len()) || name.contains('\0') {
+        if !(1..ALTIFNAMSIZ).contains(&name.len()) || name.contains('\0') {
             return Err(missing());
         }
         let mut request = rt_link::Request::new().op_getlink_do(&Ifinfomsg::new());
-        request.encode().push_ifname_bytes(name.as_bytes());
+        // Either attribute finds either kind of name, but only kernels from 5.5 on know the longer one.
+        match name.len() < libc::IFNAMSIZ {
+            true => request.encode().push_ifname_bytes(name.as_bytes()),
+            false => request.encode().push_alt_ifname_bytes(name.as_bytes()),
+        };
         Self::ask(netlink, &request)
             .map_err(|error| if error.errno() == libc::ENODEV { missing() } else { error })
     }
