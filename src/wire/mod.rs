@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod channel;
 pub mod cm;
 mod headers;
 pub mod icrc;
