@@ -1,10 +1,17 @@
 //! Failures, each with an errno and a message that names the cause and the cure.
 
-use std::borrow::Cow;
-use std::{fmt, io};
+use alloc::borrow::Cow;
+use alloc::format;
+use core::fmt;
+#[cfg(feature = "std")]
+use std::io;
+
+// The engine has no libc. These two are the same on every Unix.
+pub(crate) const ENOMEM: i32 = 12;
+const EINVAL: i32 = 22;
 
 /// The result of a call that can fail.
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T> = core::result::Result<T, Error>;
 
 /// Why a call failed. Errors from posting and polling allocate nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,26 +29,29 @@ impl Error {
 
     /// `EINVAL`: the caller passed something wrong.
     pub(crate) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
-        Self::new(libc::EINVAL, message)
+        Self::new(EINVAL, message)
     }
 
     /// `EOPNOTSUPP`: this device or build cannot do it.
+    #[cfg(feature = "std")]
     pub(crate) fn unsupported(message: impl Into<Cow<'static, str>>) -> Self {
         Self::new(libc::EOPNOTSUPP, message)
     }
 
     /// `ENOMEM`: an allocation failed.
     pub(crate) fn out_of_memory(what: &str) -> Self {
-        Self::new(libc::ENOMEM, format!("there is no memory for {what}; ask for less, or check `ulimit -v`"))
+        Self::new(ENOMEM, format!("there is no memory for {what}; ask for less, or check `ulimit -v`"))
     }
 
     /// A failed system call: "cannot `action`: the kernel's words".
+    #[cfg(feature = "std")]
     pub(crate) fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();
         Self::new(cause.raw_os_error().unwrap_or(libc::EIO), format!("cannot {action}: {cause}"))
     }
 
     /// Adds what to do about it.
+    #[cfg(feature = "std")]
     pub(crate) fn cure(self, advice: impl fmt::Display) -> Self {
         Self::new(self.errno, format!("{}; {advice}", self.message))
     }
@@ -63,8 +73,9 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl core::error::Error for Error {}
 
+#[cfg(feature = "std")]
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         Self::new(Self::from_raw_os_error(error.errno).kind(), error)
@@ -86,7 +97,7 @@ impl fmt::Display for PostError {
     }
 }
 
-impl std::error::Error for PostError {}
+impl core::error::Error for PostError {}
 
 impl From<PostError> for Error {
     fn from(failure: PostError) -> Self {

@@ -57,6 +57,9 @@
 
 extern crate alloc;
 
+mod error;
+#[doc(hidden)]
+pub mod memory;
 #[doc(hidden)]
 pub mod queue;
 #[doc(hidden)]
@@ -68,14 +71,10 @@ pub mod wire;
 pub mod clock;
 #[cfg(feature = "std")]
 mod device;
-#[cfg(feature = "std")]
-mod error;
 #[cfg(feature = "capi")]
 mod ffi;
 #[cfg(feature = "std")]
 mod link;
-#[cfg(feature = "std")]
-mod memory;
 #[cfg(feature = "std")]
 mod net;
 #[cfg(feature = "std")]
@@ -93,7 +92,6 @@ pub mod xsk;
 
 #[cfg(feature = "std")]
 pub use device::listing::list_devices;
-#[cfg(feature = "std")]
 pub use error::{Error, PostError, Result};
 #[cfg(feature = "std")]
 pub use memory::{Arena, Pages};

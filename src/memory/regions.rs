@@ -2,10 +2,11 @@
 
 #![allow(unsafe_code)]
 
-use std::hash::{BuildHasher, RandomState};
+use alloc::vec::Vec;
+use alloc::{format, vec};
 
 use super::{Span, SpanMut};
-use crate::error::{Error, Result};
+use crate::error::{ENOMEM, Error, Result};
 use crate::types::Access;
 
 pub const MAX_REGIONS: u32 = 1 << 20;
@@ -48,30 +49,27 @@ pub struct Reach {
 pub struct Regions {
     slots: Vec<Option<(u32, Region)>>,
     count: u32,
-    secret: RandomState,
-    draws: u64,
 }
 
 impl Default for Regions {
     fn default() -> Self {
-        Self { slots: vec![None; 16], count: 0, secret: RandomState::new(), draws: 0 }
+        Self { slots: vec![None; 16], count: 0 }
     }
 }
 
 impl Regions {
-    /// Adds a region, and returns its key.
-    pub fn insert(&mut self, region: Region) -> Result<u32> {
+    /// Adds a region, and returns its key, which comes from `random`.
+    pub fn insert(&mut self, region: Region, mut random: impl FnMut() -> u64) -> Result<u32> {
         if self.count == MAX_REGIONS {
             let message =
                 format!("this device's max_regions is {MAX_REGIONS}; register fewer, larger regions");
-            return Err(Error::new(libc::ENOMEM, message));
+            return Err(Error::new(ENOMEM, message));
         }
         if self.count as usize * 2 >= self.slots.len() {
             self.grow()?;
         }
         loop {
-            self.draws += 1;
-            let key = self.secret.hash_one(self.draws) as u32;
+            let key = random() as u32;
             let slot = self.slot(key);
             if key != 0 && self.slots[slot].is_none() {
                 (self.slots[slot], self.count) = (Some((key, region)), self.count + 1);
@@ -148,7 +146,7 @@ mod tests {
     #[test]
     fn key_domain_bounds_and_rights_are_each_checked() {
         let mut regions = Regions::default();
-        let key = regions.insert(region()).unwrap();
+        let key = regions.insert(region(), crate::random::u64).unwrap();
         let whole = Reach { domain: 1, key, address: 5000, length: 100 };
         assert!(regions.readable(whole, Access::REMOTE_READ).is_some());
         for wrong in [
@@ -170,7 +168,8 @@ mod tests {
     #[test]
     fn keys_survive_growth_and_use_all_their_bits() {
         let mut regions = Regions::default();
-        let keys: Vec<u32> = (0..10_000).map(|_| regions.insert(region()).unwrap()).collect();
+        let keys: Vec<u32> =
+            (0..10_000).map(|_| regions.insert(region(), crate::random::u64).unwrap()).collect();
         for &key in &keys {
             assert!(
                 regions

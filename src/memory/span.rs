@@ -5,12 +5,17 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::c_void;
-use std::marker::PhantomData;
-use std::sync::atomic::Ordering::Release;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use core::ffi::c_void;
+use core::marker::PhantomData;
+use core::sync::atomic::Ordering::Release;
+use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
-static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
+unsafe extern "C" {
+    /// Every Rust target has it, since `core` needs it.
+    fn memmove(to: *mut c_void, from: *const c_void, length: usize) -> *mut c_void;
+}
+
+static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = memmove;
 
 /// # Safety
 /// `from` must be readable, and `to` writable, for `length` bytes.
@@ -51,6 +56,11 @@ impl Span<'_> {
         self.length
     }
 
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.length == 0
+    }
+
     /// Panics if the part is not inside the span.
     #[inline]
     pub fn part(self, offset: usize, length: usize) -> Self {
@@ -63,8 +73,9 @@ impl Span<'_> {
     pub fn first_words<const N: usize>(self) -> Option<[[u8; 4]; N]> {
         let words = self.start.cast::<Unaligned<u32>>();
         // SAFETY: the words are inside the span.
-        (self.length >= 4 * N)
-            .then(|| std::array::from_fn(|index| unsafe { words.add(index).read_volatile() }.0.to_ne_bytes()))
+        (self.length >= 4 * N).then(|| {
+            core::array::from_fn(|index| unsafe { words.add(index).read_volatile() }.0.to_ne_bytes())
+        })
     }
 
     /// Copies as much of the span's start as fits `buffer`, and returns that part of it.

@@ -118,19 +118,34 @@ impl<T: Copy> Producer<T> {
     /// Appends `value` and lets `fill` write the slot's tail, unless the ring is full.
     #[inline(always)]
     pub fn push_with(&mut self, value: T, fill: impl FnOnce(&mut [u8])) -> bool {
+        let staged = self.stage_with(value, fill);
+        if staged {
+            self.publish();
+        }
+        staged
+    }
+
+    /// Like [`Self::push_with`], but the consumer sees the entry only after [`Self::publish`].
+    #[inline(always)]
+    pub fn stage_with(&mut self, value: T, fill: impl FnOnce(&mut [u8])) -> bool {
         if !self.has_room() {
             return false;
         }
         let (slot, tail) = self.slots.at(self.tail);
-        // SAFETY: the consumer has released this slot, and sees it again only after the store below. Tails start
+        // SAFETY: the consumer has released this slot, and sees it again only once it is published. Tails start
         // zeroed, so they are always initialised.
         unsafe {
             slot.write(value);
             fill(slice::from_raw_parts_mut(tail, self.slots.tail_len));
         }
         self.tail = self.tail.wrapping_add(1);
-        self.slots.shared.tail.store(self.tail, Ordering::Release);
         true
+    }
+
+    /// Lets the consumer see every entry.
+    #[inline(always)]
+    pub fn publish(&mut self) {
+        self.slots.shared.tail.store(self.tail, Ordering::Release);
     }
 }
 

@@ -337,8 +337,8 @@ mod tests {
         let header = Header { channel: 1, flags: Flags::ACK_REQUEST, number: 2, length: 39, offset: 3, ack };
         let mut datagram = [0; 39];
         header.write(&Sack::default(), &mut datagram).copy_from_slice(b"abc");
-        let words =
-            [0xc000_ffff, 1, 0x8000_0002, 0x0027_0014, 3, 0x11, 0x1500_0012, 0x0013_1600].map(u32::to_be_bytes);
+        let words = [0xc000_ffff, 1, 0x8000_0002, 0x0027_0014, 3, 0x11, 0x1500_0012, 0x0013_1600]
+            .map(u32::to_be_bytes);
         assert_eq!(&datagram[..HEADER_LEN], words.as_flattened());
         assert_eq!(Header::parse(&datagram), Some(header));
         assert_eq!(header.body(&datagram), Some((None, &b"abc"[..])));
@@ -367,11 +367,15 @@ mod tests {
         packet[20] ^= 1;
         assert_eq!(Hello::parse(&packet), None);
 
-        let headers = Headers::new(Opcode::write(Service::Reliable, Position::Only, true).unwrap(), 9, Psn::new(1));
+        let headers =
+            Headers::new(Opcode::write(Service::Reliable, Position::Only, true).unwrap(), 9, Psn::new(1));
         let mut head = [0; MAX_HEADERS_LEN];
         for frame in [Frame::Packets(headers, 1025), Frame::Closed(0xc0_0002)] {
             let length = frame.write(&mut head);
-            assert_eq!((Frame::headers_len(head[0]), Frame::parse(&head[..length])), (Some(length), Some(frame)));
+            assert_eq!(
+                (Frame::headers_len(head[0]), Frame::parse(&head[..length])),
+                (Some(length), Some(frame))
+            );
         }
         Frame::Packets(headers, MAX_FRAME_PAYLOAD + 1).write(&mut head);
         assert_eq!(Frame::parse(&head), None);

@@ -35,7 +35,10 @@ impl ProtectionDomain {
     ) -> Result<MemoryRegion> {
         // SAFETY: dropping the handle takes the region out of the table.
         let region = unsafe { Region::new(start, length, address, self.number, access) };
-        let key = self.device.driver.control(|engine| engine.core.resources.regions.insert(region))?;
+        let key = self
+            .device
+            .driver
+            .control(|engine| engine.core.resources.regions.insert(region, crate::random::u64))?;
         Ok(MemoryRegion { device: self.device.clone(), key })
     }
 
