@@ -50,7 +50,7 @@ bitflags::bitflags! {
 pub struct Ack {
     /// Every byte of the stream before this offset has arrived.
     pub offset: u32,
-    /// The highest datagram number that has arrived.
+    /// The highest datagram number that has arrived. 0 tells nothing: there are gaps, and this datagram has no SACK.
     pub number: u32,
     /// Microseconds since it did.
     pub delay: u16,
@@ -303,6 +303,7 @@ impl Frame {
         }
         let opcode = Opcode::new(bth[0])?;
         let (mut headers, _) = Headers::parse(head, opcode.headers_len() + ICRC_LEN).ok()?;
+        headers.bth.becn = false;
         let length = usize::from(core::mem::replace(&mut headers.bth.pkey, DEFAULT_PKEY));
         let limit = if opcode.has_payload() { MAX_FRAME_PAYLOAD } else { 0 };
         (length <= limit).then_some(Self::Packets(headers, length))
@@ -323,6 +324,50 @@ impl Frame {
                 BTH_LEN
             }
         }
+    }
+}
+
+/// What [`Frame::Packets`] says of its sender, in bits that a BTH reserves.
+///
+/// No timer runs for a request in a channel, so a queue pair that was connected wrongly has to be found out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp(u16);
+
+impl Stamp {
+    const QPN_MASK: u32 = 0xfff;
+
+    /// For the queue pair `qpn`, whose path MTU is `mtu`.
+    #[inline(always)]
+    pub fn new(qpn: u32, mtu: u32) -> Self {
+        Self((mtu.trailing_zeros().wrapping_sub(8) % 8 * 0x1000 + (qpn & Self::QPN_MASK)) as u16)
+    }
+
+    /// Reads it from a frame's headers.
+    ///
+    /// # Panics
+    /// If `head` is shorter than a BTH.
+    #[inline(always)]
+    pub fn read(head: &[u8]) -> Self {
+        Self(u16::from_be_bytes([head[8] & 0x7f, head[4]]))
+    }
+
+    /// Adds it to the headers that [`Frame::write`] has written.
+    #[inline(always)]
+    pub fn write(self, head: &mut [u8; MAX_HEADERS_LEN]) {
+        let [high, low] = self.0.to_be_bytes();
+        (head[8], head[4]) = (head[8] | high, low);
+    }
+
+    /// Whether the queue pair with this number may have sent the frame.
+    #[inline(always)]
+    pub fn is_from(self, qpn: u32) -> bool {
+        u32::from(self.0) & Self::QPN_MASK == qpn & Self::QPN_MASK
+    }
+
+    /// The PSNs that a frame with this much payload takes.
+    #[inline(always)]
+    pub fn packets_in(self, length: u32) -> u32 {
+        (length.saturating_sub(1) >> (8 + (self.0 >> 12))) + 1
     }
 }
 
@@ -377,6 +422,14 @@ mod tests {
                 (Some(length), Some(frame))
             );
         }
+        Frame::Packets(headers, 1025).write(&mut head);
+        Stamp::new(0xc0_0aff, 512).write(&mut head);
+        let stamp = Stamp::read(&head);
+        assert_eq!(Frame::parse(&head), Some(Frame::Packets(headers, 1025)));
+        assert_eq!(
+            (stamp.is_from(0xc0_0aff), stamp.is_from(0xc0_0afe), stamp.packets_in(1025)),
+            (true, false, 3)
+        );
         Frame::Packets(headers, MAX_FRAME_PAYLOAD + 1).write(&mut head);
         assert_eq!(Frame::parse(&head), None);
     }
