@@ -134,7 +134,8 @@ fn dump_addresses() -> io::Result<Vec<LocalAddress>> {
         let name = text(attributes.get_ifname().unwrap_or_default());
         let altnames: Vec<_> =
             attributes.get_prop_list().iter().flat_map(|list| list.get_alt_ifname()).map(text).collect();
-        let running = header.ifi_flags & libc::IFF_RUNNING as u32 != 0;
+        // IFF_RUNNING follows the carrier up to a second late, and gVisor reports only that.
+        let running = header.ifi_flags & (libc::IFF_LOWER_UP | libc::IFF_RUNNING) as u32 != 0;
         interfaces.insert(header.ifi_index as u32, (name, altnames, running));
     }
 
