@@ -91,7 +91,7 @@ mod threads;
 pub mod xsk;
 
 #[cfg(feature = "std")]
-pub use device::listing::list_devices;
+pub use device::listing::{find_device, list_devices};
 pub use error::{Error, PostError, Result};
 #[cfg(feature = "std")]
 pub use memory::{Arena, Pages};

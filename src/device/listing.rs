@@ -6,9 +6,10 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{hardware, soft};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::link::{Capacity, Properties, shm};
 use crate::net::LocalAddress;
+use crate::options::DeviceName;
 use crate::types::{DeviceKind, GidEntry, LinkLayer, ListedDevice, Obstacle};
 use crate::wire::ROCE_PORT;
 
@@ -28,8 +29,24 @@ pub fn list_devices() -> Result<Vec<ListedDevice>> {
     all.extend(interfaces.iter().map(|addresses| on_interface(DeviceKind::Udp, addresses)));
     let wired = interfaces.iter().filter(|addresses| !addresses[0].ip.is_loopback());
     all.extend(wired.map(|addresses| on_interface(DeviceKind::Xdp, addresses)));
-    all.push(shared_memory());
+    all.push(shared_memory("NAME"));
     Ok(all)
+}
+
+/// What opening a `udp:`, `xdp:` or `shm:` name would give at this moment. Nothing is opened, so no port is taken.
+///
+/// Options that do not show in the result are not checked. An `shm` device gets its GID only when it is opened.
+pub fn find_device(name: &str) -> Result<ListedDevice> {
+    let DeviceName { kind, target, mut options } = DeviceName::parse(name)?;
+    let address = || if target.is_empty() { LocalAddress::main() } else { LocalAddress::find(&target) };
+    let mut found = match kind.as_str() {
+        "udp" => on_interface(DeviceKind::Udp, &[address()?]),
+        "xdp" => on_interface(DeviceKind::Xdp, &[address()?]),
+        "shm" => shared_memory(&target),
+        _ => return Err(Error::invalid(format!("{name:?} is no udp:, xdp: or shm: device"))),
+    };
+    found.info.mtu = found.info.mtu.min(options.number("mtu", 256..=u32::MAX)?.unwrap_or(u32::MAX));
+    Ok(found)
 }
 
 fn software(
@@ -51,9 +68,9 @@ fn software(
     ListedDevice { info: soft::describe(properties, None), gids: Vec::new(), obstacle: None }
 }
 
-fn shared_memory() -> ListedDevice {
+fn shared_memory(group: &str) -> ListedDevice {
     let description = "shared memory among one user's processes that give the same NAME";
-    software(DeviceKind::Shm, "shm:NAME".into(), description, None, shm::MTU)
+    software(DeviceKind::Shm, format!("shm:{group}"), description, None, shm::MTU)
 }
 
 fn on_interface(kind: DeviceKind, addresses: &[LocalAddress]) -> ListedDevice {
