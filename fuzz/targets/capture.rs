@@ -8,5 +8,10 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     let counts = &rdma.counts;
     assert_eq!(counts.icrc_ok + counts.icrc_bad + counts.icrc_not_checked, counts.packets);
     assert!(rdma.opcodes.values().sum::<u64>() <= counts.packets);
-    assert!(counts.retransmitted + counts.gaps <= counts.packets);
+    // One datagram of a channel holds many frames, and each may be a repeat.
+    assert!(!rdma.channels.is_empty() || counts.retransmitted + counts.gaps <= counts.packets);
+    for channel in &rdma.channels {
+        assert!(channel.probes <= channel.counts.retransmitted);
+        assert!(channel.counts.retransmitted + channel.reordered <= channel.counts.packets);
+    }
 });

@@ -26,6 +26,9 @@ pub struct Clues {
     pub rewritten_ids: u64,
     /// RoCE frames cut off before their opcode.
     pub headless: u64,
+    pub hellos: u64,
+    /// Channel streams with frames that the capture does not show.
+    pub incomplete_channels: u64,
     pub pause_frames: u64,
     /// The smallest MTU that an ICMP error about RoCE named.
     pub icmp_mtu: Option<u32>,
@@ -47,12 +50,14 @@ pub struct FlowClues {
     pub answered: bool,
     /// The largest payload that the other end is known to have received.
     pub largest_delivered: u32,
-    /// The payload of a packet that was sent again and again and never acknowledged.
+    /// The payload of a packet that was sent again and again and never acknowledged. On a channel, 0.
     pub stuck_payload: Option<u32>,
     /// Messages' last packets arrive, of at most this payload, and their full-sized packets never do.
     pub only_tails: Option<u32>,
     /// Packets that filled a gap.
     pub late: u64,
+    /// The receiver said on a channel that the queue pair takes no requests.
+    pub closed: bool,
     /// Why an iWARP end gave up.
     pub terminated: Option<&'static str>,
 }

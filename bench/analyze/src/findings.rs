@@ -3,12 +3,16 @@
 use std::collections::BTreeSet;
 
 use super::clues::{Clues, FlowClues};
-use super::scan::{IWARP, MAX_ENTRIES, RDMA_PROTOCOLS};
-use super::summary::{Flow, Handshake, Outcome, Rdma, Remark, Summary};
+use super::scan::{CHANNEL, IWARP, MAX_ENTRIES, RDMA_PROTOCOLS};
+use super::summary::{Channel, Flow, Handshake, Outcome, Rdma, Remark, Summary};
 use adverb_page::units::{count, counted};
 
 /// No network is too narrow for a packet with this payload.
 const ALWAYS_FITS: u32 = 256;
+
+const MISSED: &str = "Nothing was sent again, so it is probably the capture that missed packets; try \
+                      `tcpdump -B 65536`, or a mirror that neither samples nor is overloaded";
+const CLOSED: &str = "The peer says that this queue pair is not connected, or has failed.";
 
 /// Completes a scan's summary.
 pub fn explain((mut summary, clues): (Summary, Clues)) -> Summary {
@@ -18,10 +22,11 @@ pub fn explain((mut summary, clues): (Summary, Clues)) -> Summary {
         summary.verdict = "This capture holds no RDMA.".into();
         explain_absence(&mut findings, &clues, rdma);
     } else {
-        summary.verdict = verdict(&summary);
+        summary.verdict = verdict(&summary, &clues);
         explain_handshakes(&mut findings, &rdma.handshakes);
         explain_refusals(&mut findings, rdma, &clues);
         explain_stalls(&mut findings, rdma, &clues);
+        explain_channel_loss(&mut findings, rdma);
         explain_loss(&mut findings, rdma, &clues);
         explain_network(&mut findings, rdma, &clues);
         if findings.0.is_empty() {
@@ -83,14 +88,18 @@ impl Remarks {
     }
 }
 
-fn verdict(summary: &Summary) -> String {
+fn verdict(summary: &Summary, clues: &Clues) -> String {
     let rdma = &summary.rdma;
     let names = summary.protocols.iter().map(|share| share.protocol.as_str());
     let routed: BTreeSet<_> = names.filter(|name| RDMA_PROTOCOLS.contains(name)).collect();
     let mut parts = Vec::new();
-    if rdma.counts.packets > 0 {
-        let names = Vec::from_iter(routed).join(" and ");
-        parts.push(counted(rdma.counts.packets, &format!("{names} packet")));
+    let on_channels = clues.hellos + sum(rdma, |channel| channel.counts.packets);
+    if rdma.counts.packets > on_channels {
+        let names = if routed.is_empty() { "RoCEv2".into() } else { Vec::from_iter(routed).join(" and ") };
+        parts.push(counted(rdma.counts.packets - on_channels, &format!("{names} packet")));
+    }
+    if on_channels > 0 {
+        parts.push(counted(on_channels, &format!("{CHANNEL} packet")));
     }
     if rdma.flows.iter().any(|flow| flow.protocol == IWARP) {
         parts.push(counted(rdma.iwarp_messages, "iWARP message"));
@@ -100,6 +109,10 @@ fn verdict(summary: &Summary) -> String {
         parts.join(" and "),
         counted(rdma.flows.len() as u64, "flow")
     )
+}
+
+fn sum(rdma: &Rdma, of: impl Fn(&Channel) -> u64) -> u64 {
+    rdma.channels.iter().map(of).sum()
 }
 
 fn explain_absence(findings: &mut Remarks, clues: &Clues, rdma: &Rdma) {
@@ -190,28 +203,52 @@ fn explain_stalls(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
     });
     findings.flows("peer_silent", rdma, clues, |flow, clues| {
         (clues.answered && clues.stuck_payload.is_some() && size_limit(clues).is_none()).then(|| {
-            format!(
-                "The answers to {} stopped, and the sender kept trying. The peer ended, or the path broke.",
-                flow.name()
-            )
+            let cause = if clues.closed { CLOSED } else { "The peer ended, or the path broke." };
+            format!("The answers to {} stopped, and the sender kept trying. {cause}", flow.name())
         })
     });
     findings.flows("unanswered", rdma, clues, |flow, clues| {
-        let keeps_trying = clues.requests > 0 && flow.counts.retransmitted > 0;
+        let keeps_trying = clues.requests > 0 && (flow.counts.retransmitted > 0 || clues.stuck_payload.is_some());
         (keeps_trying && !clues.answered && size_limit(clues).is_none()).then(|| {
-            format!(
-                "Nothing answers {}, and the sender keeps trying. Check the peer's queue pair number, GID and first \
-                 PSN, the firewall (UDP port 4791) and the MTU; or the capture holds one direction only.",
-                flow.name()
-            )
+            let cause = match clues.closed {
+                true => CLOSED,
+                false => "Check the peer's queue pair number, GID and first PSN, the firewall (UDP port 4791) and the \
+                          MTU; or the capture holds one direction only.",
+            };
+            format!("Nothing answers {}, and the sender keeps trying. {cause}", flow.name())
         })
     });
+}
+
+/// What happened to the channels' datagrams, beneath their flows.
+fn explain_channel_loss(findings: &mut Remarks, rdma: &Rdma) {
+    if findings.has(&["peer_silent", "unanswered"]) {
+        return;
+    }
+    let probes = sum(rdma, |channel| channel.probes);
+    let resent = sum(rdma, |channel| channel.counts.retransmitted) - probes;
+    findings.count("loss", resent, "datagram", |datagrams| {
+        format!(
+            "Datagrams were lost on the way, or came very late: channels sent {datagrams} again. Look for drops at \
+             switches and in receive buffers."
+        )
+    });
+    findings.count("timeouts", if resent == 0 { probes } else { 0 }, "probe", |probes| {
+        format!("Channels sent {probes} for want of an acknowledgement. One was lost, or the peer was slow to answer.")
+    });
+    let missed = rdma.channels.iter().filter(|channel| channel.counts.retransmitted + channel.reordered == 0);
+    let gaps = missed.filter(|channel| channel.counts.gaps > 0).map(|channel| {
+        format!("The channel {} has {}. {MISSED}.", channel.name(), counted(channel.counts.gaps, "gap"))
+    });
+    findings.first("gaps", "channel", gaps);
 }
 
 /// Loss that the flows recovered from. A stall explains its own NAKs and retransmissions better.
 fn explain_loss(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
     let (totals, late) = (&rdma.counts, clues.flows.iter().map(|flow| flow.late).sum::<u64>());
-    let (sequence_naks, repeats) = (totals.naks_by_kind.sequence, counted(totals.retransmitted, "request"));
+    let late = late + sum(rdma, |channel| channel.reordered);
+    let retransmitted = totals.retransmitted - sum(rdma, |channel| channel.counts.retransmitted);
+    let (sequence_naks, repeats) = (totals.naks_by_kind.sequence, counted(retransmitted, "request"));
     if sequence_naks > 0 && !findings.has(&["mtu"]) {
         let naks = counted(sequence_naks, "sequence NAK");
         let effect = if clues.samples > 0 {
@@ -230,7 +267,7 @@ fn explain_loss(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
     if sequence_naks > 0 {
         return;
     }
-    if totals.naks == 0 && totals.retransmitted > 0 && !findings.has(&["mtu", "peer_silent", "unanswered"]) {
+    if totals.naks == 0 && retransmitted > 0 && !findings.has(&["mtu", "peer_silent", "unanswered"]) {
         findings.add(
             "timeouts",
             format!("No NAK explains {repeats} sent again. Packets or their answers were lost, or the timeout is too short."),
@@ -245,8 +282,7 @@ fn explain_loss(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
     findings.flows("gaps", rdma, clues, |flow, clues| {
         let cause = match flow.service.as_str() {
             "UC" => "UC does not resend, so those messages are lost, unless only the capture missed them",
-            _ => "Nothing was sent again, so it is probably the capture that missed packets; try `tcpdump -B 65536`, \
-                  or a mirror that neither samples nor is overloaded",
+            _ => MISSED,
         };
         (flow.counts.gaps > 0 && flow.counts.retransmitted + clues.late == 0 && clues.only_tails.is_none())
             .then(|| format!("{} has {}. {cause}.", flow.name(), counted(flow.counts.gaps, "gap")))
@@ -280,8 +316,16 @@ fn explain_network(findings: &mut Remarks, rdma: &Rdma, clues: &Clues) {
     findings.count("malformed", rdma.malformed, "datagram", |datagrams| {
         format!("RoCE's port also received {datagrams} with contents that are not RoCE.")
     });
-    if totals.ecn.ce + totals.cnps > 0 {
-        let (marked, cnps) = (counted(totals.ecn.ce, "packet"), counted(totals.cnps, "CNP"));
+    // A capture near the receiver has the marks, and one near the sender only the reports of them.
+    let channel_marks = sum(rdma, |channel| channel.counts.ecn.ce);
+    let known = channel_marks.max(sum(rdma, |channel| channel.marks_reported));
+    findings.count("congestion", known, "datagram", |datagrams| {
+        format!(
+            "The network is congested: ECN marked {datagrams} of channels, whose senders slow down for that."
+        )
+    });
+    if totals.ecn.ce - channel_marks + totals.cnps > 0 {
+        let (marked, cnps) = (counted(totals.ecn.ce - channel_marks, "packet"), counted(totals.cnps, "CNP"));
         let unheeded = if totals.cnps + clues.samples == 0 {
             " Without CNPs the sender will not slow down."
         } else {
@@ -336,6 +380,9 @@ fn warnings(rdma: &Rdma, clues: &Clues) -> Vec<Remark> {
     });
     warnings.count("merged_unseen", clues.merged_unseen, "datagram", |datagrams| {
         format!("GSO or GRO merged {datagrams} whose later packets the snap length hides, so the counts are too low.")
+    });
+    warnings.count("frames_unseen", clues.incomplete_channels, "channel", |channels| {
+        format!("The capture lacks the headers of some frames in {channels}, so their flows count too few operations.")
     });
     warnings.count("copies", rdma.copies, "RDMA packet", |packets| {
         format!("The capture saw {packets} again on another interface. Each counts once.")

@@ -60,7 +60,7 @@ pub struct Conversation {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Rdma {
-    /// RoCE and InfiniBand only.
+    /// RoCE, InfiniBand and channels, where a packet is a datagram or a hello.
     #[serde(flatten)]
     pub counts: Counts,
     /// Packets by BTH opcode.
@@ -76,6 +76,26 @@ pub struct Rdma {
     /// In order of appearance.
     pub flows: Vec<Flow>,
     pub handshakes: Vec<Handshake>,
+    pub channels: Vec<Channel>,
+}
+
+/// The datagrams in one direction of a channel, which carry the flows between two adverb devices.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Channel {
+    pub source: String,
+    pub destination: String,
+    /// The ICRC is the datagram's check, and gaps are in the datagrams' numbers.
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// Those of the retransmitted that were sent only to draw an acknowledgement.
+    pub probes: u64,
+    /// Datagrams that came after later ones.
+    pub reordered: u64,
+    /// Congestion marks that the sender reported on the other direction.
+    pub marks_reported: u64,
+    /// Headers and payloads of its frames, without retransmissions.
+    pub stream_bytes: u64,
 }
 
 /// What is counted both for each flow and in total.
@@ -121,6 +141,7 @@ pub struct Ecn {
 /// The packets to one queue pair from one sender, or one direction of an iWARP connection.
 ///
 /// For iWARP, a packet is an MPA frame, the ICRC is its CRC, and ECN, gaps, retransmissions and ACKs are TCP's.
+/// On a channel, packets are those that its frames stand for, and loss shows in the [`Channel`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Flow {
@@ -219,6 +240,13 @@ impl Handshake {
     pub fn name(&self) -> String {
         let port = self.port.map(|port| format!(" port {port}"));
         format!("{} → {}{}", self.client, self.server, port.unwrap_or_default())
+    }
+}
+
+impl Channel {
+    /// Its two ends, for a sentence or a table.
+    pub fn name(&self) -> String {
+        format!("{} → {}", self.source, self.destination)
     }
 }
 

@@ -2,8 +2,10 @@
 
 use std::cmp::Reverse;
 
+use adverb::wire::channel::{DATAGRAM, HELLO};
+
 use super::scan::{IWARP, Layout};
-use super::summary::{Counts, Flow, Handshake, Outcome, Rdma, Spread, Summary};
+use super::summary::{Channel, Counts, Flow, Handshake, Outcome, Rdma, Spread, Summary};
 use adverb_page::units::{bit_rate, bytes, count, counted, size, time};
 use adverb_page::{Body, Facts, Section, Table, facts, join};
 
@@ -19,8 +21,12 @@ pub fn sections(summary: &Summary, top: usize) -> Vec<Section> {
         Section::new("Capture", Body::Facts(overview(summary))),
         Section::new("Protocols", Body::Table(protocols(summary))),
         Section::new("Top conversations", Body::Table(conversations(summary))),
-        Section::new("RoCE and InfiniBand", Body::Facts(totals(rdma))),
+        Section::new(
+            if rdma.channels.is_empty() { "RoCE and InfiniBand" } else { "RoCE and channels" },
+            Body::Facts(totals(rdma)),
+        ),
         Section::new("Handshakes", Body::Table(handshakes(&rdma.handshakes, top))),
+        Section::new("Channels", Body::Table(channels(&rdma.channels, top))),
         Section::new("Flows", Body::Cards(flows(&rdma.flows, top))),
     ];
     sections.into_iter().flatten().collect()
@@ -73,7 +79,14 @@ fn totals(rdma: &Rdma) -> Facts {
 
 /// `Write First (6)`, `XRC Acknowledge (177)`.
 fn opcode_name(code: u8) -> String {
-    let Some(Layout { opcode, service, .. }) = Layout::of(code) else { return format!("other ({code})") };
+    let Some(Layout { opcode, service, .. }) = Layout::of(code) else {
+        let name = match code {
+            DATAGRAM => "channel datagram",
+            HELLO => "channel hello",
+            _ => "other",
+        };
+        return format!("{name} ({code})");
+    };
     let service = if opcode.code() == code { String::new() } else { format!("{service} ") };
     let position = if opcode.has_payload() { format!(" {:?}", opcode.position()) } else { String::new() };
     format!("{service}{:?}{position} ({code})", opcode.operation())
@@ -131,6 +144,24 @@ fn handshakes(all: &[Handshake], top: usize) -> Table {
     });
     let rest = left_out(all.len(), top).map(|rest| [rest, String::new(), String::new(), String::new()]);
     Table::new(["connection", "messages", "outcome", "set-up"], 3, rows.chain(rest))
+}
+
+fn channels(all: &[Channel], top: usize) -> Table {
+    let mut largest_first: Vec<_> = all.iter().collect();
+    largest_first.sort_by_key(|channel| Reverse(channel.stream_bytes));
+    let rows = largest_first.into_iter().take(top).map(|channel| {
+        let Counts { packets, retransmitted, gaps, .. } = channel.counts;
+        let [packets, again, probes, gaps, late] =
+            [packets, retransmitted, channel.probes, gaps, channel.reordered].map(count);
+        [channel.name(), packets, bytes(channel.stream_bytes), again, probes, gaps, late]
+    });
+    let rest = left_out(all.len(), top)
+        .map(|rest| std::array::from_fn(|at| if at == 0 { rest.clone() } else { String::new() }));
+    Table::new(
+        ["direction", "datagrams", "stream", "sent again", "as probes", "gaps", "reordered"],
+        1,
+        rows.chain(rest),
+    )
 }
 
 fn flows(all: &[Flow], top: usize) -> Vec<(String, Facts)> {

@@ -1,7 +1,9 @@
 //! `adverb analyze`, run as a user runs it, and the captures that devices write.
 
+mod channel;
 mod command;
 mod diagnoses;
+mod dissector;
 mod files;
 mod forms;
 mod iwarp;

@@ -118,6 +118,8 @@ pub struct FlowState {
     tails: (u64, u32),
     saw_full_packet: bool,
     saw_repeat: bool,
+    /// On a channel, the times that its stream's frames had gone unseen.
+    lapses: u32,
     clues: FlowClues,
 }
 
@@ -142,6 +144,19 @@ impl FlowState {
         let (sequence, unknown) = (&self.requests.sequence, self.open_read.unwrap_or(0) / PATH_MTUS[0]);
         let at = sequence.position(psn);
         sequence.span().is_some_and(|span| (span.start..=span.end + i64::from(unknown)).contains(&at))
+    }
+
+    /// Comes before the packets of a channel's frame. Frames that the capture does not show make no gap.
+    pub fn begin_frame(&mut self, path_mtu: u32, lapses: u32) {
+        self.path_mtu = Some(path_mtu);
+        if std::mem::replace(&mut self.lapses, lapses) != lapses {
+            (self.requests.blind, self.responses.blind, self.send_start) = (true, true, None);
+        }
+    }
+
+    /// Whether its latest request has no answer.
+    pub fn is_waiting(&self) -> bool {
+        self.previous > self.acknowledged
     }
 
     /// Returns how the packet's PSN arrived, if it has one that counts.

@@ -3,11 +3,13 @@
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
 
+use adverb::wire::channel::{DATAGRAM, HEADER_LEN};
 use adverb::wire::icrc::{self, Seed};
 use adverb::wire::ip::UDP_LEN;
-use adverb::wire::{BTH_LEN, GRH_LEN, ICRC_LEN, MAX_OVERHEAD, Position, ROCE_PORT};
+use adverb::wire::{BTH_LEN, DEFAULT_PKEY, GRH_LEN, ICRC_LEN, MAX_OVERHEAD, Position, ROCE_PORT};
 use foldhash::HashSet;
 
+use super::channel::{CHANNEL, stated_length};
 use super::layers::{Bytes, Host, Ip};
 use super::layout::Layout;
 use super::table::MAX_ENTRIES;
@@ -19,8 +21,8 @@ const MIN_PACKET: usize = BTH_LEN + ICRC_LEN;
 /// The longest packet on a network, and in the capture that an `shm` device writes.
 const MAX_SEGMENT: usize = 4096 + MAX_OVERHEAD;
 const MAX_PACKET: usize = 16_384 + MAX_OVERHEAD;
-/// Where adverb's second and later devices on one address receive.
-const LATER_DEVICE_PORTS: RangeInclusive<u16> = 24792..=25046;
+/// Where else adverb's devices receive.
+const LATER_DEVICE_PORTS: RangeInclusive<u16> = 24791..=25046;
 /// Segment lengths whose ICRC is tried for one datagram, which bounds the work that a crafted one causes.
 const MAX_GUESSES: usize = 16;
 
@@ -105,20 +107,28 @@ pub struct RoceV2 {
 }
 
 impl RoceV2 {
-    /// Passes the packets in a UDP datagram to `visit`. Returns false if it is not RoCE.
-    pub fn split<'a>(&mut self, ip: &Ip<'a>, clues: &mut Clues, mut visit: impl FnMut(Carried<'a>)) -> bool {
-        let (Some(port), Some(mut datagram)) = (ip.payload.u16(2), ip.payload.skip(UDP_LEN)) else {
-            return false;
-        };
-        let expected = port == ROCE_PORT || self.proven.contains(&(ip.destination, port));
+    /// Passes the packets in a UDP datagram to `visit`. Returns the protocol of the first, if it is RoCE or a channel.
+    pub fn split<'a>(
+        &mut self,
+        ip: &Ip<'a>,
+        clues: &mut Clues,
+        mut visit: impl FnMut(Carried<'a>),
+    ) -> Option<&'static str> {
+        let (port, mut datagram) = (ip.payload.u16(2)?, ip.payload.skip(UDP_LEN)?);
+        let stated = stated_length(datagram).filter(|&length| is_batch(datagram, length));
+        let expected = port == ROCE_PORT || stated.is_some() || self.proven.contains(&(ip.destination, port));
         if !expected && !looks_like_bth(datagram) {
-            return false;
+            return None;
         }
         let mut single = Check::NotMade;
         let mut segment = None;
         if ip.fragmented {
             datagram =
                 datagram.with_length(usize::from(ip.payload.u16(4).unwrap_or(0)).saturating_sub(UDP_LEN));
+        } else if stated.is_some_and(|length| length < datagram.length) {
+            segment = stated;
+        } else if stated.is_some() {
+            single = check(ip, datagram, 0);
         } else {
             single = check(ip, datagram, 0);
             segment = if single == Check::Right { None } else { self.segment_length(ip, datagram) };
@@ -127,7 +137,7 @@ impl RoceV2 {
         if !expected {
             let is_adverb = LATER_DEVICE_PORTS.contains(&port) || ip.payload.u16(0) == Some(ROCE_PORT);
             if first != Check::Right && !is_adverb {
-                return false;
+                return None;
             }
             if first == Check::Right && self.proven.len() < MAX_ENTRIES {
                 self.proven.insert((ip.destination, port));
@@ -135,7 +145,7 @@ impl RoceV2 {
         }
 
         let packet = Carried {
-            protocol: ROCE_V2,
+            protocol: protocol_of(datagram),
             source: Host::Ip(ip.source),
             destination: Host::Ip(ip.destination),
             port,
@@ -151,7 +161,7 @@ impl RoceV2 {
             clues.merged_unseen += u64::from(hides_more);
             clues.rewritten_ids += u64::from(first == Check::Wrong && fits_another_id(ip, datagram));
             visit(Carried { hides_more, ..packet });
-            return true;
+            return Some(packet.protocol);
         };
         clues.merged += 1;
         for (index, rest) in segments(datagram, segment).enumerate() {
@@ -159,13 +169,16 @@ impl RoceV2 {
             let hides_more =
                 rest.length > segment && rest.skip(segment).is_some_and(|next| !shows_headers(next));
             let icrc = if index == 0 { first } else { check(ip, bytes, index) };
-            visit(Carried { bytes: if hides_more { rest } else { bytes }, icrc, hides_more, ..packet });
+            let protocol = protocol_of(bytes);
+            // The hidden packets of a RoCE batch count as payload, while a channel's offsets account for them.
+            let bytes = if hides_more && protocol == ROCE_V2 { rest } else { bytes };
+            visit(Carried { protocol, bytes, icrc, hides_more, ..packet });
             if hides_more {
                 clues.merged_unseen += 1;
                 break;
             }
         }
-        true
+        Some(packet.protocol)
     }
 
     /// The length of a merged datagram's segments, which no header gives.
@@ -181,6 +194,7 @@ impl RoceV2 {
                 && segments(datagram, length).take(2).all(|rest| {
                     let segment = rest.take(length);
                     !shows_headers(segment)
+                        || stated_length(segment).is_some()
                         || segment.u8(0).and_then(|code| Layout::of(code)?.parse(segment)).is_some()
                 })
         });
@@ -192,9 +206,18 @@ impl RoceV2 {
     }
 }
 
-/// Checks a datagram's segment as if it had travelled alone.
+fn protocol_of(packet: Bytes<'_>) -> &'static str {
+    if stated_length(packet).is_some() { CHANNEL } else { ROCE_V2 }
+}
+
+/// Whether a BTH follows a first packet of `length` bytes, or nothing that the capture shows.
+fn is_batch(datagram: Bytes<'_>, length: usize) -> bool {
+    datagram.u16(length + 2).is_none_or(|partition| partition == DEFAULT_PKEY)
+}
+
+/// Checks a datagram's segment as if it had travelled alone. A channel's datagrams have a check of their own.
 fn check(ip: &Ip<'_>, segment: Bytes<'_>, index: usize) -> Check {
-    if segment.whole().is_none() {
+    if segment.whole().is_none() || segment.u8(0) == Some(DATAGRAM) && stated_length(segment).is_some() {
         return Check::NotMade;
     }
     // GSO counts the IPv4 ID up. GRO may merge datagrams with any IDs, and keeps only the first.
@@ -207,7 +230,8 @@ fn fits_another_id(ip: &Ip<'_>, packet: Bytes<'_>) -> bool {
 
 /// How a segment's ICRC differs from the right one, under the headers that it has on the wire.
 fn mismatch(ip: &Ip<'_>, segment: Bytes<'_>, id_step: u16) -> Option<u32> {
-    let packet = segment.whole().filter(|packet| packet.len() <= MAX_PACKET)?;
+    let packet =
+        segment.whole().filter(|packet| packet.len() <= MAX_PACKET || stated_length(segment).is_some())?;
     let mut buffer = [0; 60 + UDP_LEN];
     let headers = buffer.get_mut(..ip.header_len + UDP_LEN)?;
     headers.copy_from_slice(ip.packet.captured.get(..headers.len())?);
@@ -230,7 +254,10 @@ fn segments(datagram: Bytes<'_>, length: usize) -> impl Iterator<Item = Bytes<'_
 
 /// Whether the snap length left a packet's headers, or all that there is of it.
 fn shows_headers(packet: Bytes<'_>) -> bool {
-    let needed = packet.u8(0).and_then(Layout::of).map_or(BTH_LEN, Layout::headers_len);
+    let needed = match packet.u8(0) {
+        Some(DATAGRAM) => HEADER_LEN,
+        code => code.and_then(Layout::of).map_or(BTH_LEN, Layout::headers_len),
+    };
     packet.captured.len() >= needed.min(packet.length)
 }
 

@@ -1,9 +1,8 @@
 //! Finds iWARP in TCP connections on any port, and puts their segments back in order.
 
-use std::collections::BTreeMap;
-
 use super::layers::{Bytes, Host, Ip, Sighting};
 use super::mpa::{self, Deframer, Framing};
+use super::reassembly::{Budget, Reassembly};
 use super::table::Table;
 use super::tally::Tally;
 use super::traffic::End;
@@ -11,10 +10,6 @@ use crate::clues::{Clues, FlowClues};
 use crate::summary::{Flow, Handshake, Outcome, Rdma};
 
 pub const IWARP: &str = "iWARP";
-/// Bytes that wait behind holes, in all connections together. Beyond that, a hole is taken to be for good.
-const MAX_HELD: usize = 32 << 20;
-/// What a waiting segment costs beside its bytes.
-const HELD_OVERHEAD: usize = 64;
 const SYN: u8 = 0x02;
 const ACK: u8 = 0x10;
 
@@ -22,12 +17,9 @@ const ACK: u8 = 0x10;
 struct Direction {
     deframer: Deframer,
     tally: Tally,
-    /// The unwrapped sequence number of the next byte.
-    next: Option<i64>,
+    segments: Reassembly<()>,
     /// The end of the furthest segment.
     highest: i64,
-    /// Segments beyond a hole: their captured bytes and their length.
-    held: BTreeMap<i64, (Vec<u8>, usize)>,
     /// Where the furthest segment was seen.
     tap: u64,
     greeted_ns: u64,
@@ -35,61 +27,37 @@ struct Direction {
 }
 
 impl Direction {
-    fn position(&self, sequence: u32) -> Option<i64> {
-        self.next.map(|next| next + i64::from(sequence.wrapping_sub(next as u32) as i32))
-    }
-
     fn add(
         &mut self,
         sequence: u32,
         bytes: Bytes<'_>,
         sighting: Sighting,
         framing: Framing,
-        held: &mut usize,
+        held: &mut Budget,
     ) {
-        let start = self.position(sequence).unwrap_or(sequence.into());
-        if self.next.is_none() {
-            (self.next, self.highest) = (Some(start), start);
+        let start = self.segments.position(sequence).unwrap_or(sequence.into());
+        if self.segments.next().is_none() {
+            self.highest = start;
         }
         let end = start + bytes.length as i64;
         if end > self.highest {
             self.tally.counts.gaps += u64::from(start > self.highest);
             (self.highest, self.tap) = (end, sighting.tap);
             self.tally.await_ack(end, sighting.time_ns);
-        } else if Some(end) > self.next && !self.held.contains_key(&start) {
+        } else if Some(end) > self.segments.next() && !self.segments.holds(start) {
             self.late += 1;
         } else if sighting.tap == self.tap {
             self.tally.counts.retransmitted += 1;
             self.tally.stop_timing();
         }
-        if Some(start) <= self.next {
-            self.deliver(start, bytes, framing);
-        } else if self.held.get(&start).is_none_or(|&(_, length)| length < bytes.length) {
-            *held += bytes.captured.len() + HELD_OVERHEAD;
-            let shorter = self.held.insert(start, (bytes.captured.to_vec(), bytes.length));
-            *held -= shorter.map_or(0, |(captured, _)| captured.len() + HELD_OVERHEAD);
-        }
-        self.release(if *held > MAX_HELD { i64::MAX } else { i64::MIN }, framing, held);
+        let deliver = &mut |piece: Bytes<'_>, ()| self.deframer.feed(piece, framing, &mut self.tally);
+        self.segments.add(start, (bytes, ()), held, deliver);
     }
 
-    /// Delivers the segments whose turn has come, and gives up on holes that end before `limit`.
-    fn release(&mut self, limit: i64, framing: Framing, held: &mut usize) {
-        while let Some(first) =
-            self.held.first_entry().filter(|first| Some(*first.key()) <= self.next.max(Some(limit)))
-        {
-            let (start, (captured, length)) = first.remove_entry();
-            *held -= captured.len() + HELD_OVERHEAD;
-            self.deliver(start, Bytes { captured: &captured, length }, framing);
-        }
-    }
-
-    fn deliver(&mut self, start: i64, bytes: Bytes<'_>, framing: Framing) {
-        let next = self.next.unwrap_or(start);
-        let hole = Bytes { captured: &[], length: (start - next).max(0) as usize };
-        for piece in [Some(hole), bytes.skip((next - start).max(0) as usize)].into_iter().flatten() {
-            self.deframer.feed(piece, framing, &mut self.tally);
-        }
-        self.next = Some(next.max(start + bytes.length as i64));
+    /// Gives up on holes that end before `limit`.
+    fn release(&mut self, limit: i64, framing: Framing, held: &mut Budget) {
+        self.segments
+            .release(limit, held, &mut |piece, ()| self.deframer.feed(piece, framing, &mut self.tally));
     }
 }
 
@@ -153,7 +121,7 @@ impl Connection {
 #[derive(Default)]
 pub struct Iwarp {
     connections: Table<[End; 2], Connection>,
-    held: usize,
+    held: Budget,
 }
 
 impl Iwarp {
@@ -179,7 +147,7 @@ impl Iwarp {
         let framings = [0, 1].map(|side| connection.framing(side));
 
         let reverse = &mut connection.directions[1 - side];
-        if let Some(acknowledged) = reverse.position(tcp.u32(8)?).filter(|_| flags & ACK != 0) {
+        if let Some(acknowledged) = reverse.segments.position(tcp.u32(8)?).filter(|_| flags & ACK != 0) {
             reverse.tally.acknowledge(acknowledged, sighting.time_ns);
             // What the receiver has and the capture lacks will not be sent again.
             reverse.release(acknowledged, framings[1 - side], &mut self.held);
@@ -215,7 +183,7 @@ impl Iwarp {
         let mut deframer = Deframer::midway();
         deframer.feed(bytes, Framing { markers: false, crc: true }, &mut direction.tally);
         direction.deframer.messages += deframer.messages;
-        direction.next.get_or_insert(0);
+        direction.segments.begin(0);
         Some(())
     }
 
@@ -229,7 +197,7 @@ impl Iwarp {
             for side in 0..2 {
                 let framing = connection.framing(side);
                 let direction = &mut connection.directions[side];
-                if direction.next.is_none() {
+                if direction.segments.next().is_none() {
                     continue;
                 }
                 direction.release(i64::MAX, framing, &mut self.held);

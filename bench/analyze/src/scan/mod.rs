@@ -1,8 +1,9 @@
 //! One pass over a capture, in memory that follows the number of flows.
 //!
 //! `file` yields frames and `layers` strips them, also those that `sflow` finds inside one. RoCE and InfiniBand then pass through `framing` into `flows`,
-//! and TCP through `iwarp` into `mpa`.
+//! adverb's own wire through `channel` on the way, and TCP through `iwarp` into `mpa`.
 
+mod channel;
 mod file;
 mod flow;
 mod flows;
@@ -12,6 +13,7 @@ mod iwarp;
 mod layers;
 mod layout;
 mod mpa;
+mod reassembly;
 mod sequence;
 mod sflow;
 mod table;
@@ -21,8 +23,11 @@ mod traffic;
 use std::io::Read;
 
 use adverb::wire::ROCE_PORT;
+use adverb::wire::channel::{DATAGRAM, HELLO};
+use adverb::wire::ip::UDP_LEN;
 use anyhow::{Result, bail};
 
+pub use self::channel::CHANNEL;
 use self::file::Frame;
 use self::framing::Carried;
 pub use self::iwarp::IWARP;
@@ -32,7 +37,7 @@ use self::sflow::Sample;
 pub use self::table::MAX_ENTRIES;
 use self::traffic::End;
 use super::clues::Clues;
-use super::summary::{SCHEMA, Summary};
+use super::summary::{Rdma, SCHEMA, Summary};
 
 /// The protocols that carry InfiniBand's transport.
 pub const RDMA_PROTOCOLS: [&str; 3] = [framing::ROCE_V2, framing::ROCE_V1, framing::INFINIBAND];
@@ -42,8 +47,10 @@ const UDP: u8 = 17;
 pub fn scan(input: impl Read) -> Result<(Summary, Clues)> {
     let mut scanner = Scanner::default();
     let complete = file::read_frames(input, |frame| scanner.add(&frame))?;
-    let Scanner { traffic, flows, iwarp, mut clues, .. } = scanner;
-    let mut summary = Summary { schema: SCHEMA, rdma: flows.finish(&mut clues), ..traffic.summary() };
+    let Scanner { traffic, mut flows, channels, iwarp, mut clues, .. } = scanner;
+    let channels = channels.finish(&mut flows, &mut clues);
+    let mut summary =
+        Summary { schema: SCHEMA, rdma: Rdma { channels, ..flows.finish(&mut clues) }, ..traffic.summary() };
     if let Some((link_type, frames)) = clues.unknown_link
         && frames == summary.packets
     {
@@ -65,6 +72,7 @@ struct Scanner {
     traffic: traffic::Traffic,
     roce_v2: framing::RoceV2,
     flows: flows::Flows,
+    channels: channel::Channels,
     iwarp: iwarp::Iwarp,
     clues: Clues,
 }
@@ -124,11 +132,14 @@ impl Scanner {
         let ends = |from, to| Some([(Host::Ip(ip.source), from), (Host::Ip(ip.destination), to)]);
         let with_ports = || ends(ip.payload.u16(0)?, ip.payload.u16(2)?);
         match ip.protocol {
-            // RoCE's source ports only spread its flows over paths.
-            UDP if self.roce_v2.split(ip, &mut self.clues, |packet| self.flows.add(packet, sighting)) => {
-                (framing::ROCE_V2, ends(0, 0))
+            UDP => {
+                let found = self.roce_v2.split(ip, &mut self.clues, |packet| match packet.protocol {
+                    CHANNEL => self.channels.add(packet, sighting, &mut self.flows),
+                    _ => self.flows.add(packet, sighting),
+                });
+                // RoCE's source ports only spread its flows over paths.
+                found.map_or_else(|| ("UDP", with_ports()), |protocol| (protocol, ends(0, 0)))
             }
-            UDP => ("UDP", with_ports()),
             6 if self.iwarp.add(ip, sighting).is_some() => (iwarp::IWARP, with_ports()),
             6 => ("TCP", with_ports()),
             1 | 58 => {
@@ -144,10 +155,12 @@ impl Scanner {
         let quoted = message.skip(8)?;
         let (protocol_at, udp) =
             if protocol == 1 { (9, usize::from(quoted.u8(0)? & 0x0f) * 4) } else { (6, 40) };
+        // A channel finds the path's MTU by sending what may be too big.
+        let is_probe = matches!(quoted.u8(udp + UDP_LEN), Some(DATAGRAM | HELLO));
         (quoted.u8(protocol_at)? == UDP && quoted.u16(udp + 2)? == ROCE_PORT).then_some(())?;
         let mtu = match (protocol, message.array(0)?) {
-            (1, [3, 4]) => message.u16(6)?.into(),
-            (58, [2, _]) => message.u32(4)?,
+            (1, [3, 4]) if !is_probe => message.u16(6)?.into(),
+            (58, [2, _]) if !is_probe => message.u32(4)?,
             (1, [3, 3]) | (58, [1, 4]) => {
                 self.clues.port_unreachable = true;
                 return None;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::framing::Carried;
 use super::layers::Sighting;
 use crate::summary::{Counts, Flow, Spread};
 
@@ -33,6 +34,13 @@ impl Counts {
             Check::Wrong => &mut self.icrc_bad,
             Check::NotMade => &mut self.icrc_not_checked,
         } += 1;
+    }
+
+    pub(super) fn add_carried(&mut self, carried: &Carried<'_>) {
+        self.add_packet(carried.icrc);
+        if let Some(traffic_class) = carried.traffic_class {
+            self.add_ecn(traffic_class);
+        }
     }
 
     pub(super) fn add_ecn(&mut self, traffic_class: u8) {
