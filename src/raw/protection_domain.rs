@@ -6,13 +6,14 @@ use super::backend::{self, Holds, dispatch};
 use super::{Device, QpQueues, QueuePair, SharedReceiveQueue, within};
 use crate::device::soft;
 use crate::error::{Error, Result};
+use crate::fork::Local;
 use crate::types::{Access, Address, QpConfig, Sge, SrqConfig};
 
 /// A set of regions and the queue pairs that may reach them. Clones share it.
 #[derive(Clone)]
 pub struct ProtectionDomain {
     pub(super) device: Device,
-    pub(super) inner: backend::ProtectionDomain,
+    pub(super) inner: Local<backend::ProtectionDomain>,
 }
 
 impl ProtectionDomain {
@@ -44,11 +45,13 @@ impl ProtectionDomain {
     ) -> Result<MemoryRegion> {
         check_region(start, length, address, access)?;
         // SAFETY: the caller keeps the memory mapped until the region is dropped.
-        let inner = unsafe {
-            dispatch!(ProtectionDomain, &self.inner, |pd| pd.register(start, length, address, access)?.into())
+        let inner: backend::MemoryRegion = unsafe {
+            dispatch!(ProtectionDomain, self.inner.get()?, |pd| pd
+                .register(start, length, address, access)?
+                .into())
         };
         let (lkey, rkey) = dispatch!(MemoryRegion, &inner, |mr| (mr.key(), mr.key()), |mr| mr.keys());
-        Ok(MemoryRegion { address, length, lkey, rkey, inner })
+        Ok(MemoryRegion { address, length, lkey, rkey, inner: Local::new(inner) })
     }
 
     /// Makes `region` what [`Self::register_at`] would give, but keeps its keys. Software devices only.
@@ -65,10 +68,10 @@ impl ProtectionDomain {
         address: u64,
         access: Access,
     ) -> Result<()> {
-        let pd: &soft::ProtectionDomain = self.inner.in_software("change a region in place")?;
+        let pd: &soft::ProtectionDomain = self.inner.get()?.in_software("change a region in place")?;
         check_region(start, length, address, access)?;
         // SAFETY: the caller keeps the memory mapped until the region is dropped.
-        unsafe { pd.reregister(region.inner.alike()?, start, length, address, access) }?;
+        unsafe { pd.reregister(region.inner.get()?.alike()?, start, length, address, access) }?;
         (region.address, region.length) = (address, length);
         Ok(())
     }
@@ -86,14 +89,16 @@ impl ProtectionDomain {
         }
         within("the shared receive queue's depth", config.depth, "max_queue_depth", limits.max_queue_depth)?;
         within("max_sges", config.max_sges, "max_sges", limits.max_sges)?;
-        Ok(SharedReceiveQueue(dispatch!(ProtectionDomain, &self.inner, |pd| pd.create_srq(config)?.into())))
+        Ok(SharedReceiveQueue(dispatch!(ProtectionDomain, self.inner.get()?, |pd| Local::new(
+            pd.create_srq(config)?
+        ))))
     }
 
     /// Finds the way to a peer for UD sends.
     pub fn create_address_handle(&self, address: &Address) -> Result<AddressHandle> {
-        Ok(AddressHandle(dispatch!(ProtectionDomain, &self.inner, |pd| pd
-            .create_address_handle(address)?
-            .into())))
+        Ok(AddressHandle(dispatch!(ProtectionDomain, self.inner.get()?, |pd| Local::new(
+            pd.create_address_handle(address)?
+        ))))
     }
 }
 
@@ -119,7 +124,7 @@ fn check_region(start: *mut u8, length: usize, address: u64, access: Access) -> 
 
 /// Registered memory. Once it is dropped, no request or peer touches that memory again.
 pub struct MemoryRegion {
-    inner: backend::MemoryRegion,
+    inner: Local<backend::MemoryRegion>,
     address: u64,
     length: usize,
     lkey: u32,
@@ -159,12 +164,12 @@ impl MemoryRegion {
 }
 
 /// The way to a peer, for UD sends. On hardware it must outlive the requests that name it.
-pub struct AddressHandle(backend::AddressHandle);
+pub struct AddressHandle(Local<backend::AddressHandle>);
 
 impl AddressHandle {
     /// The value for [`SendRequest::address_handle`](crate::SendRequest::address_handle). Moving the handle keeps it valid.
     #[inline]
     pub fn as_ptr(&self) -> *const c_void {
-        dispatch!(AddressHandle, &self.0, |handle| handle.as_ptr())
+        dispatch!(AddressHandle, self.0.peek(), |handle| handle.as_ptr())
     }
 }

@@ -78,7 +78,7 @@ impl Region {
                 if self.load_u8(offset) == value {
                     return Ok(Some(()));
                 }
-                self.domain.raw.device().progress();
+                self.domain.raw.device().try_progress()?;
                 Ok(None)
             },
         )
