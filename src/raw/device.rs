@@ -1,6 +1,7 @@
 //! Opening a device, and what belongs to it as a whole.
 
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use super::backend::{self, dispatch};
 use super::{CompletionQueue, ProtectionDomain, check_cq_depth, choice};
@@ -38,7 +39,7 @@ impl Device {
             dispatch!(Device, self.0.get()?, |device| Local::new(device.create_pd()), |device| Local::new(
                 device.create_pd()?
             ));
-        Ok(ProtectionDomain { device: self.clone(), inner })
+        Ok(ProtectionDomain { device: self.clone(), inner, monitor: Local::new(Arc::default()) })
     }
 
     /// Creates a completion queue.
