@@ -50,9 +50,12 @@ static void probe(struct pair *p, adv_send_request *request) {
     for (uint64_t i = 0; i < count; i++) ns[i] = round_trip(p, request);
 
     qsort(ns, count, sizeof *ns, ascending);
-    printf("%s of %" PRIu32 " bytes on %s, %" PRIu64 " round trips in us: min %.3f p50 %.3f p99 %.3f p99.9 %.3f max %.3f\n",
-           p->op_name, p->test.size, p->info.name, count, ns[0] / 1e3, ns[count / 2] / 1e3, ns[count * 99 / 100] / 1e3,
-           ns[count * 999 / 1000] / 1e3, ns[count - 1] / 1e3);
+    printf("%s of %" PRIu32 " bytes on %s, %" PRIu64 " round trips in us: min %.3f p50 %.3f", p->op_name, p->test.size,
+           p->info.name, count, ns[0] / 1e3, ns[count / 2] / 1e3);
+    // A percentile says something only if a sample lies beyond it.
+    if (count >= 100) printf(" p99 %.3f", ns[(count - 1) * 99 / 100] / 1e3);
+    if (count >= 1000) printf(" p99.9 %.3f", ns[(count - 1) * 999 / 1000] / 1e3);
+    printf(" max %.3f\n", ns[count - 1] / 1e3);
     free(ns);
 }
 

@@ -11,7 +11,7 @@ use crate::stats::figure;
 /// Measure bandwidth and message rate between two devices
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  adverb bw -d udp:127.0.0.1 &\n  adverb bw -d udp:127.0.0.1 127.0.0.1 -s 1500,64K"
+    after_help = "Example:\n  adverb bw -d udp:127.0.0.1 &\n  adverb bw -d udp:127.0.0.1 127.0.0.1 -s 64-8K,64K"
 )]
 pub struct Args {
     #[command(flatten)]
@@ -47,12 +47,12 @@ impl Presenter for Table {
         )
     }
 
-    fn row(&self, result: &Measurement) -> String {
+    fn row(&self, plan: &Plan, result: &Measurement) -> String {
         let [bandwidth, rate] =
             [result.gbit_per_s, result.messages_per_s].map(|value| figure(value.unwrap_or(0.0)));
         format!(
             "{:>10} {:>12} {bandwidth:>10} {rate:>12} {}",
-            result.size,
+            plan.sizes(),
             result.messages,
             cpu_columns(result)
         )

@@ -26,6 +26,8 @@ const MAX_UNREAD_BYTES: usize = 8 << 20;
 const MAX_UNREAD_MESSAGES: usize = 16;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(120);
+/// How long a measurement may take to wind down after Ctrl-C, before the peer counts as stuck.
+const STOP_PATIENCE: Duration = Duration::from_secs(3);
 /// How often a sleeper looks for Ctrl-C.
 pub const NAP: Duration = Duration::from_millis(50);
 
@@ -70,6 +72,8 @@ enum Message<T> {
     Failure(String),
     /// The sender has left a [`Channel::step`], whether it failed or not.
     StepEnd,
+    /// The sender was interrupted, and wants what has been measured so far.
+    Stop,
 }
 
 pub struct Channel {
@@ -78,6 +82,10 @@ pub struct Channel {
     partial_line: Vec<u8>,
     unread: VecDeque<Message<Value>>,
     closed: bool,
+    stops_gently: bool,
+    /// When this side noticed its own interrupt.
+    interrupted_at: Option<Instant>,
+    peer_interrupted: bool,
 }
 
 pub fn listen(address: SocketAddr) -> Result<TcpListener> {
@@ -180,7 +188,41 @@ impl Channel {
         sockopt::set_socket_keepalive(&stream, true)?;
         sockopt::set_tcp_keepidle(&stream, Duration::from_secs(10))?;
         sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(2))?;
-        Ok(Self { stream, role, partial_line: Vec::new(), unread: VecDeque::new(), closed: false })
+        Ok(Self {
+            stream,
+            role,
+            partial_line: Vec::new(),
+            unread: VecDeque::new(),
+            closed: false,
+            stops_gently: false,
+            interrupted_at: None,
+            peer_interrupted: false,
+        })
+    }
+
+    /// From now on Ctrl-C asks both sides to stop measuring, and is an error only if they take too long.
+    pub fn stop_gently(&mut self) {
+        self.stops_gently = true;
+    }
+
+    /// Whether either side is known to have been interrupted.
+    #[inline]
+    pub fn is_stopping(&self) -> bool {
+        self.interrupted_at.is_some() || self.peer_interrupted
+    }
+
+    fn heed_interrupt(&mut self) -> Result<()> {
+        if !(self.stops_gently && interrupt::is_raised()) {
+            return interrupt::check();
+        }
+        if self.interrupted_at.is_none() {
+            self.interrupted_at = Some(Instant::now());
+            // If the other side has gone, the next read says so.
+            let _ = self.write_line(&Message::<()>::Stop);
+        }
+        let is_overdue = self.interrupted_at.is_some_and(|at| at.elapsed() > STOP_PATIENCE);
+        ensure!(!is_overdue, "interrupted, and the measurement did not end within {STOP_PATIENCE:?}");
+        Ok(())
     }
 
     pub fn role(&self) -> Role {
@@ -258,7 +300,7 @@ impl Channel {
     }
 
     fn read_on(&mut self) -> Result<()> {
-        interrupt::check()?;
+        self.heed_interrupt()?;
         let peer = self.role.peer();
         let mut bytes = [0; 4096];
         while !self.closed {
@@ -287,7 +329,10 @@ impl Channel {
             );
             if piece.ends_with(b"\n") {
                 let line = std::mem::take(&mut self.partial_line);
-                self.unread.push_back(serde_json::from_slice(&line).map_err(|e| self.garbled(e))?);
+                match serde_json::from_slice(&line).map_err(|e| self.garbled(e))? {
+                    Message::Stop => self.peer_interrupted = true,
+                    message => self.unread.push_back(message),
+                }
             }
         }
         Ok(())
@@ -306,7 +351,8 @@ impl Channel {
             }
             let story = self.check().err().filter(anyhow::Error::is::<PeerFailure>);
             let _ = self.write_line(&Message::<()>::Failure(format!("{error:#}")));
-            match story {
+            // Both sides often meet the same error.
+            match story.filter(|story| !story.to_string().ends_with(&format!("{error:#}"))) {
                 Some(story) => error.context(story.to_string()),
                 None => error,
             }
@@ -325,7 +371,7 @@ impl Channel {
             match self.unread.pop_front() {
                 Some(Message::StepEnd) => return Ok(outcome),
                 Some(Message::Failure(reason)) => outcome = outcome.and_then(|_| Err(self.failure(&reason))),
-                Some(Message::Value(_)) => {}
+                Some(Message::Value(_) | Message::Stop) => {}
                 None => {
                     ensure!(start.elapsed() < ANSWER_PATIENCE, "{} has stopped answering", self.role.peer());
                     await_readable([self.as_fd()], NAP)?;

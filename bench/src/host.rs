@@ -53,6 +53,7 @@ pub fn describe(local: IpAddr, pinned_cpu: Option<u32>) -> Host {
         cpu: model.map_or(system.machine().to_string_lossy().into(), |(_, name)| name.trim().into()),
         cores: cpus.lines().filter(|line| line.starts_with("processor")).count() as u32,
         pinned_cpu,
+        other_load_cores: None,
         page_size: rustix::param::page_size() as u64,
         nic: interface_of(local).and_then(|interface| nic(&interface.name)),
         devices: Vec::new(),

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use crate::driver::command::{self, Presenter, cpu_columns};
-use crate::driver::options::{Options, parse_size};
-use crate::driver::{Extent, MAX_SAMPLES, Plan, Samples, Test};
+use crate::driver::options::Options;
+use crate::driver::{Extent, MAX_SAMPLES, Plan, Sample, Samples, Sizes, Test, parse_size};
 use crate::results::Measurement;
 use crate::stats::{RoundTrips, microseconds};
 use crate::usage::Usage;
@@ -25,7 +25,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", requires = "server")]
     samples: Option<PathBuf>,
     /// Draw a histogram of each size's samples
-    #[arg(short = 'H', long)]
+    #[arg(short = 'H', long, alias = "report-histogram")]
     histogram: bool,
     /// Probe this many times a second, and time each probe from when it was due
     #[arg(long, value_name = "PER_SECOND", help_heading = Options::TEST_HEADING)]
@@ -42,7 +42,8 @@ pub fn run(args: Args) -> Result<()> {
         samples.is_none() || options.iterations.unwrap_or(0) <= MAX_SAMPLES as u64,
         Usage(format!("--samples keeps at most {MAX_SAMPLES} round trips of each size; lower -n"))
     );
-    let samples = samples.map(SampleFile::open).transpose()?;
+    let has_mixes = plans.iter().any(|plan| plan.mix.is_some());
+    let samples = samples.map(|path| SampleFile::open(path, has_mixes)).transpose()?;
     command::run(&options, plans, &mut Table { samples, histogram, json: options.json })
 }
 
@@ -74,11 +75,11 @@ impl Presenter for Table {
         )
     }
 
-    fn row(&self, result: &Measurement) -> String {
+    fn row(&self, plan: &Plan, result: &Measurement) -> String {
         let rtt = result.rtt_ns.unwrap_or_default();
         let columns = [rtt.min, Some(rtt.p50), rtt.p99, rtt.p999, rtt.max, rtt.mean, rtt.stddev];
         let columns = columns.map(|value| format!(" {:>8}", microseconds(value))).concat();
-        format!("{:>10} {:>10}{columns} µs round trip {}", result.size, result.messages, cpu_columns(result))
+        format!("{:>10} {:>10}{columns} µs round trip {}", plan.sizes(), result.messages, cpu_columns(result))
     }
 
     fn samples(&self, plan: &Plan) -> Samples {
@@ -99,36 +100,42 @@ impl Presenter for Table {
         if each.len() == MAX_SAMPLES && matches!(plan.extent, Extent::Seconds(_)) {
             eprintln!("The run ended early, at the {MAX_SAMPLES} round trips that --samples keeps");
         }
-        file.append(plan.size, &each).with_context(|| format!("cannot write {}", file.path.display()))
+        file.append(plan.sizes(), &each).with_context(|| format!("cannot write {}", file.path.display()))
     }
 }
 
 struct SampleFile {
     path: PathBuf,
     file: File,
+    /// A fourth column says which mix a sample belongs to.
+    has_mixes: bool,
     started: bool,
 }
 
 impl SampleFile {
     /// Finds out before the run whether it can be written, and leaves its contents until there are new ones.
-    fn open(path: PathBuf) -> Result<Self> {
+    fn open(path: PathBuf, has_mixes: bool) -> Result<Self> {
         let file = File::options().create(true).write(true).truncate(false).open(&path);
         Ok(Self {
             file: file.with_context(|| format!("cannot write {}", path.display()))?,
             path,
+            has_mixes,
             started: false,
         })
     }
 
-    fn append(&mut self, size: u32, samples: &[(u64, u64)]) -> std::io::Result<()> {
+    fn append(&mut self, sizes: Sizes, samples: &[Sample]) -> std::io::Result<()> {
         let mut out = BufWriter::new(&self.file);
         if !std::mem::replace(&mut self.started, true) {
             if self.file.metadata()?.is_file() {
                 self.file.set_len(0)?;
             }
-            writeln!(out, "size,start_ns,rtt_ns")?;
+            writeln!(out, "size,start_ns,rtt_ns{}", if self.has_mixes { ",sizes" } else { "" })?;
         }
-        samples.iter().try_for_each(|(start, rtt)| writeln!(out, "{size},{start},{rtt}"))?;
+        let mix = if self.has_mixes { format!(",{sizes}") } else { String::new() };
+        for Sample { size, start_ns, rtt_ns } in samples {
+            writeln!(out, "{size},{start_ns},{rtt_ns}{mix}")?;
+        }
         out.flush()
     }
 }

@@ -79,7 +79,10 @@ subcommands! {
 fn main() -> ExitCode {
     // SAFETY: no other thread runs yet. `adverb ... | head` then ends quietly, as other commands do.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-    let Err(error) = Cli::parse().command.run() else {
+    let is_driver = std::env::args_os().nth(1).is_some_and(|command| command == "lat" || command == "bw");
+    let cli =
+        Cli::try_parse().map_err(|error| if is_driver { driver::perftest::advise(error) } else { error });
+    let Err(error) = cli.unwrap_or_else(|error| error.exit()).command.run() else {
         return ExitCode::SUCCESS;
     };
     eprintln!("adverb: {error:#}");

@@ -2,8 +2,9 @@
 //!
 //! Fields are only ever added. A reader ignores those it does not know, and what was not measured is left out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use adverb_page::units;
 use serde::{Deserialize, Serialize};
 
 /// The value of [`Document::schema`].
@@ -41,6 +42,9 @@ pub struct Context {
     pub clock: Option<Clock>,
     /// The parameters that all results share, by name.
     pub settings: BTreeMap<String, serde_json::Value>,
+    /// Ctrl-C ended it early, so the last result may be short and later ones are missing.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub interrupted: bool,
     /// What could not run.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<Skipped>,
@@ -67,6 +71,9 @@ pub struct Host {
     /// The core that the measuring thread was pinned to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pinned_cpu: Option<u32>,
+    /// The cores that other programs kept busy, on average, while a study paused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub other_load_cores: Option<f64>,
     /// Bytes in an ordinary page.
     pub page_size: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -96,6 +103,9 @@ pub struct DeviceUsed {
     pub description: String,
     /// The pages behind the buffers.
     pub pages: String,
+    /// The options in its name that cause faults on purpose: `drop=1,seed=7`.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub faults: String,
 }
 
 /// A clock, and what reading it adds to each sample.
@@ -117,8 +127,6 @@ pub struct Skipped {
 }
 
 /// One contender at one size: latency if it has `rtt_ns`, and bandwidth if it has `gbit_per_s`.
-///
-/// A series is the results that agree in `name`, `mtu` and `streams`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Measurement {
@@ -126,8 +134,20 @@ pub struct Measurement {
     pub name: String,
     /// `adverb`, `socket` (our own ICMP, TCP and UDP), `tool` (another program) or `floor` (no protocol at all).
     pub family: String,
-    /// Payload bytes in a message.
+    /// `send`, `write`, `read`, `fetch-add` or `compare-swap` for RDMA, and the step that was timed for MPI.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub op: String,
+    /// `roce`, `channel` or `shm`: what adverb's messages really used.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub wire: String,
+    /// The faults that the devices caused on purpose, as in [`DeviceUsed::faults`].
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub faults: String,
+    /// Payload bytes in a message: the mean, if sizes are mixed.
     pub size: u64,
+    /// The smallest and the largest of mixed sizes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size_range: Option<[u64; 2]>,
     /// Queue pairs or TCP connections.
     pub streams: u32,
     /// The network interface's MTU, where there is one.
@@ -169,7 +189,7 @@ pub struct Measurement {
     pub server: Option<Side>,
 }
 
-/// Round trips in nanoseconds. adverb's own measurements have every field; other tools give what they print.
+/// Round trips in nanoseconds. A percentile is left out if the samples are too few, or another tool does not print it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Rtt {
@@ -209,6 +229,20 @@ pub struct Side {
     pub qp_counters: Vec<BTreeMap<String, u64>>,
 }
 
+impl Document {
+    /// A note that names the faults, if any result was measured with some.
+    pub fn note_on_faults(&self) -> Option<String> {
+        let all = self.results.iter().map(|result| result.faults.as_str());
+        let faults = Vec::from_iter(BTreeSet::from_iter(all.filter(|faults| !faults.is_empty())));
+        (!faults.is_empty()).then(|| {
+            format!(
+                "adverb was measured with faults on purpose ({}). They touch only its own packets, and are not the network's.",
+                faults.join("; ")
+            )
+        })
+    }
+}
+
 impl Measurement {
     /// The figures of a stream of messages of `size` bytes.
     pub fn at_rate(messages_per_s: f64, size: u64, seconds: f64) -> Self {
@@ -221,6 +255,11 @@ impl Measurement {
         }
     }
 
+    /// `1500 B`, or `64 B to 8 KiB mixed`.
+    pub fn sizes_in_words(&self) -> String {
+        sizes_in_words(self.size, self.size_range)
+    }
+
     /// The figure that `repeats` holds: the median round trip, or the bandwidth.
     pub fn headline(&self) -> Option<f64> {
         self.rtt_ns.map(|rtt| rtt.p50).or(self.gbit_per_s)
@@ -230,6 +269,41 @@ impl Measurement {
     pub fn spread(&self) -> Option<f64> {
         let [least, most] = [f64::min, f64::max].map(|pick| self.repeats.iter().copied().reduce(pick));
         Some((most? - least?) / 2.0 / self.headline()?).filter(|_| self.repeats.len() > 1)
+    }
+}
+
+pub fn sizes_in_words(size: u64, range: Option<[u64; 2]>) -> String {
+    match range.map(|range| range.map(units::size)) {
+        Some([smallest, largest]) => format!("{smallest} to {largest} mixed"),
+        None => units::size(size),
+    }
+}
+
+impl Skipped {
+    /// One line for each reason, with the names of all that it kept from running.
+    pub fn lines(all: &[Self]) -> Vec<String> {
+        let is_first = |&(at, one): &(usize, &Self)| all[..at].iter().all(|other| other.reason != one.reason);
+        let line = |(_, one): (usize, &Self)| {
+            let names: Vec<_> =
+                all.iter().filter(|other| other.reason == one.reason).map(|other| &*other.name).collect();
+            format!("{}: {}", names.join(", "), one.reason)
+        };
+        all.iter().enumerate().filter(is_first).map(line).collect()
+    }
+}
+
+/// Whether so many samples carry a percentile: it says something only if at least one lies beyond it.
+pub fn carries(samples: u64, percentile: f64) -> bool {
+    // Just under 100, since 100 - 99.9 is not exact.
+    (100.0 - percentile).min(percentile) * samples as f64 >= 99.999 || samples > 0 && percentile == 0.0
+}
+
+impl Rtt {
+    /// Without the percentiles that so many samples cannot carry.
+    pub fn carried_by(self, samples: u64) -> Self {
+        let kept = |value: Option<f64>, percentile| value.filter(|_| carries(samples, percentile));
+        let (p25, p75) = (kept(self.p25, 25.0), kept(self.p75, 75.0));
+        Self { p25, p75, p99: kept(self.p99, 99.0), p999: kept(self.p999, 99.9), ..self }
     }
 }
 

@@ -3,7 +3,7 @@
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
-use crate::results::Rtt;
+use crate::results::{Rtt, carries};
 
 const PERCENTILES: [f64; 15] =
     [0.0, 1.0, 10.0, 25.0, 50.0, 75.0, 90.0, 95.0, 98.0, 99.0, 99.5, 99.9, 99.95, 99.99, 99.999];
@@ -60,10 +60,9 @@ impl RoundTrips {
             mean: Some(self.histogram.mean().clamp(min, max)),
             stddev: Some(self.histogram.stdev()),
         };
-        // A percentile says something only if at least one sample lies beyond it.
-        let resolved = |percentile: &f64| (100.0 - percentile) * self.count() as f64 >= 99.999;
-        let percentiles = PERCENTILES.into_iter().filter(resolved).map(|p| (p, at(p))).collect();
-        Some(Distribution { rtt, percentiles })
+        let carried = PERCENTILES.into_iter().filter(|&percentile| carries(self.count(), percentile));
+        let percentiles = carried.map(|percentile| (percentile, at(percentile))).collect();
+        Some(Distribution { rtt: rtt.carried_by(self.count()), percentiles })
     }
 
     /// The upper edge and the count of `bins` bins, each wider than the last by the same factor.
@@ -115,7 +114,21 @@ mod tests {
     }
 
     #[test]
-    fn one_sample_is_every_percentile() {
+    fn a_percentile_needs_a_sample_beyond_it() {
+        for (samples, highest) in [(3, 50.0), (95, 98.0), (100, 99.0), (999, 99.5), (1000, 99.9)] {
+            let mut trips = RoundTrips::default();
+            (1..=samples).for_each(|ns| trips.record(ns));
+            let Distribution { rtt, percentiles } = trips.distribution().unwrap();
+            assert_eq!(percentiles.last().unwrap().0, highest);
+            assert_eq!(
+                [rtt.p75, rtt.p99, rtt.p999].map(|p| p.is_some()),
+                [75.0, 99.0, 99.9].map(|p| p <= highest)
+            );
+        }
+    }
+
+    #[test]
+    fn one_sample_is_the_median() {
         let mut trips = RoundTrips::default();
         trips.record(1_234_567);
         let rtt = trips.distribution().unwrap().rtt;

@@ -27,7 +27,6 @@
 
 mod attachment;
 mod bpf;
-mod btf;
 mod envelope;
 mod interface;
 mod ioctl;

@@ -8,13 +8,14 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+use adverb_page::join;
 use anyhow::{Context as _, Result, ensure};
 use clap::value_parser;
 
 use self::programme::{Part, Programme};
 use crate::control::{self, DEFAULT_PORT};
 use crate::results::{Context, Document, SCHEMA, Skipped};
-use crate::study::{Contender, Link, Outcome, Pace, Setup, Study, Trial, server};
+use crate::study::{Link, Outcome, Pace, Setup, Study, Trial, server};
 use crate::usage::Usage;
 use crate::{host, interrupt, report};
 
@@ -123,7 +124,7 @@ fn conduct(mut study: Study, args: &Args, links: &[Link], pace: Pace) -> Result<
     let mut skipped = failures(&trials, &outcomes);
     let mut skip = |name: &str, reason| skipped.push(Skipped { name: name.into(), reason });
     if let Some(why) = study.lacks_veth().filter(|_| args.host.is_none() && programme.has(Part::Mtu)) {
-        skip("MTU 1500 and 9000", format!("they need a veth pair, and {why}"));
+        skip("MTU 1500 and 9000", why);
     }
     if programme.has(Part::Xskrtt) && links.contains(&Link::Xdp) {
         study.context.xskrtt = study.xskrtt(XSKRTT_PROBES)?.map_err(|why| skip("xskrtt", why)).ok();
@@ -132,6 +133,10 @@ fn conduct(mut study: Study, args: &Args, links: &[Link], pace: Pace) -> Result<
         study.context.capture = study.capture(programme::SIZES[2])?.map_err(|why| skip("capture", why)).ok();
     }
 
+    if !args.skip.is_empty() {
+        let parts = join(args.skip.iter().map(|part| format!("{part:?}").to_lowercase()));
+        study.context.settings.insert("skip".into(), parts.into());
+    }
     let (command, label) = ("compare".into(), args.label.clone().unwrap_or_default());
     let context = Context { command, label, skipped, ..study.end()? };
     let mut document =
@@ -140,16 +145,19 @@ fn conduct(mut study: Study, args: &Args, links: &[Link], pace: Pace) -> Result<
     Ok(document)
 }
 
-/// One entry for a contender that never ran, and one for each failed trial of a contender that otherwise did.
+/// One entry for a contender that never ran. One that ran at all gets an entry for each trial that failed.
 fn failures(trials: &[Trial], outcomes: &[Outcome]) -> Vec<Skipped> {
     let all = || trials.iter().zip(outcomes);
     let ran =
-        |contender: Contender| all().any(|(trial, outcome)| trial.contender == contender && outcome.is_ok());
+        |is_alike: &dyn Fn(&Trial) -> bool| all().any(|(trial, outcome)| is_alike(trial) && outcome.is_ok());
     let mut skipped: Vec<Skipped> = Vec::new();
     for (trial, reason) in all().filter_map(|(trial, outcome)| Some((trial, outcome.clone().err()?))) {
-        let name = match ran(trial.contender) {
-            true => format!("{}, {}", trial.name(), trial.work()),
-            false => trial.name(),
+        let name = if ran(&|other| other.name() == trial.name()) {
+            format!("{} ({})", trial.name(), trial.work())
+        } else if ran(&|other| other.contender == trial.contender) {
+            trial.name()
+        } else {
+            trial.for_rival(trial.contender).name()
         };
         if skipped.iter().all(|known| known.name != name) {
             skipped.push(Skipped { name, reason });
@@ -165,9 +173,8 @@ fn publish(document: &Document, args: &Args) -> Result<()> {
         fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display())).map(|()| path)
     };
     // The files come first, since a reader of the output may leave early, and the output even if they fail.
-    let written = write("results.json", &json).and_then(|results| {
-        Ok([results, write("report.html", &report::html(std::slice::from_ref(document))?)?])
-    });
+    let written = write("results.json", &json)
+        .and_then(|results| Ok([results, write("report.html", &report::html(document)?)?]));
     print!("{}", if args.json { json } else { tables::of(document) });
     let [results, page] = written?;
     eprintln!("\nWrote {} and {}", results.display(), page.display());

@@ -16,6 +16,7 @@ pub fn on(document: &Document) -> Vec<String> {
     let spinning = "A side that spins uses a whole core, however little it moves. ICMP is answered inside the \
                     kernel, and never reaches a program.";
     let notes = [
+        document.note_on_faults(),
         above_line_rate(document),
         has(|result| result.gbit_per_s.is_some()).then_some(batching),
         has(|result| result.rtt_ns.is_some()).then(|| spinning.into()),

@@ -6,31 +6,44 @@ use anyhow::{Result, ensure};
 use super::flow::Flow;
 use super::plan::Extent;
 use super::tally::Tally;
+use super::ticker::Ticker;
 use super::watch::Watch;
 
 /// How long UC and UD messages may trail the sender's word that it has finished.
 const LINGER_NS: u64 = 200_000_000;
 
 /// Sends for `extent`, if there is one, and serves the other side until that has finished too.
-pub fn stream(flow: &mut Flow, watch: &mut Watch<'_>, extent: Option<Extent>) -> Result<Tally> {
+pub fn stream(
+    flow: &mut Flow,
+    watch: &mut Watch<'_>,
+    extent: Option<Extent>,
+    progress: bool,
+) -> Result<Tally> {
     let mut tally = Tally::default();
     let mut arrivals = Arrivals { before: flow.inbox.received, count: 0, first: 0, last: 0 };
-    let verified_before = flow.verified_bytes();
-    if let Some(extent) = extent {
-        let (start, before) = (clock::now(), flow.outbox.completed);
-        let (iterations, mut deadline) = extent.bounds(start);
+    let (verified_before, bytes_before) = (flow.verified_bytes(), flow.inbox.received_bytes);
+    if let Some(extent) = extent
+        && !watch.is_stopping()?
+    {
+        let (start, before) = (clock::now(), flow.sent());
+        let mut ticker = progress.then(|| Ticker::new(start, before));
+        let (iterations, deadline) = extent.bounds(start);
         flow.outbox.allow(iterations);
-        let mut now = start;
+        let (mut now, mut is_ending) = (start, false);
         while !flow.outbox.is_done() {
             now = step(flow, watch, &mut arrivals)?;
             watch.expect_answer(&flow.rig)?;
-            if now >= deadline {
+            if let Some(ticker) = &mut ticker {
+                ticker.count(now, flow.sent());
+            }
+            if !is_ending && (now >= deadline || watch.is_stopping()?) {
                 // One more on each lane, whose completion vouches for the unsignalled ones before it.
                 flow.outbox.allow(1);
-                deadline = u64::MAX;
+                is_ending = true;
             }
         }
-        (tally.sent, tally.send_seconds) = (flow.outbox.completed - before, (now - start) as f64 / 1e9);
+        [tally.sent, tally.sent_bytes] = [0, 1].map(|at| flow.sent()[at] - before[at]);
+        tally.send_seconds = (now - start) as f64 / 1e9;
     }
     watch.finish(tally.sent)?;
 
@@ -53,7 +66,14 @@ pub fn stream(flow: &mut Flow, watch: &mut Watch<'_>, extent: Option<Extent>) ->
         "none of {expected} messages arrived: a firewall drops them, or the path MTU is above the network's"
     );
     let verified_bytes = flow.verified_bytes() - verified_before;
-    Ok(Tally { received: count, receive_seconds: (last - first) as f64 / 1e9, verified_bytes, ..tally })
+    let received_bytes = flow.inbox.received_bytes - bytes_before;
+    Ok(Tally {
+        received: count,
+        received_bytes,
+        receive_seconds: (last - first) as f64 / 1e9,
+        verified_bytes,
+        ..tally
+    })
 }
 
 struct Arrivals {

@@ -5,14 +5,16 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6, TcpListener};
 
 use adverb::raw::Device;
 use adverb::{DeviceInfo, DeviceKind};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use super::device_name;
 use super::latency::Samples;
 use super::layout::Layout;
 use super::options::Options;
 use super::plan::{Plan, Test, Transport};
 use super::session::{Session, list};
+use super::sizes::Sizes;
 use crate::control::{self, Channel, Role, printable};
 use crate::results::{Clock, Document, Measurement, SCHEMA, Side};
 use crate::stats::figure;
@@ -26,7 +28,7 @@ pub trait Presenter {
     /// The lines above the table's rows.
     fn heading(&self, plan: &Plan) -> String;
 
-    fn row(&self, result: &Measurement) -> String;
+    fn row(&self, plan: &Plan, result: &Measurement) -> String;
 
     /// Where the client collects the next size's round trips.
     fn samples(&self, _plan: &Plan) -> Samples {
@@ -42,12 +44,12 @@ pub trait Presenter {
 /// The plan at each size that was asked for. Any mistake in them is found before anything is opened.
 pub fn plans(options: &Options, plan: &Plan) -> Result<Vec<Plan>> {
     let sizes = match &options.size[..] {
-        _ if options.all => (1..=23).map(|bits| 1 << bits).collect(),
-        [] => vec![plan.size],
+        _ if options.all => (1..=23).map(|bits| Sizes::from(1 << bits)).collect(),
+        [] => vec![plan.sizes()],
         sizes => sizes.to_vec(),
     };
-    let checked = |size| {
-        let plan = Plan { size, ..plan.clone() };
+    let checked = |sizes| {
+        let plan = plan.clone().with_sizes(sizes);
         plan.validate().and_then(|()| Layout::new(&plan)).map_err(|error| Usage(error.to_string()))?;
         Ok(plan)
     };
@@ -58,7 +60,7 @@ pub fn run<P: Presenter>(options: &Options, plans: Vec<Plan>, presenter: &mut P)
     interrupt::catch()?;
     // Pinning first puts the memory on this core's node, and the progress thread on this core.
     options.cpu.map(host::pin).transpose()?;
-    let name = device_name(options)?;
+    let name = name_device(options)?;
     let (device, mut channel) = match &options.server {
         Some(server) => call(&name, &control::resolve(server, options.port)?, P::COMMAND)?,
         None => {
@@ -68,13 +70,28 @@ pub fn run<P: Presenter>(options: &Options, plans: Vec<Plan>, presenter: &mut P)
             (device, Channel::accept(&listener, P::COMMAND)?)
         }
     };
-    let document = channel.reporting(|channel| converse(options, plans, presenter, &device, channel))?;
-    if options.json {
-        println!("{}", serde_json::to_string_pretty(&document)?);
-    } else {
-        print_counters(&document.results);
+    let mut document = Document { schema: SCHEMA, ..Document::default() };
+    let outcome = channel
+        .reporting(|channel| converse(options, plans, presenter, (&device, &name), channel, &mut document));
+    let interrupted = interrupt::is_raised() || channel.is_stopping();
+    document.context.interrupted = interrupted;
+    document.context.notes = notes(&document);
+    if (outcome.is_ok() || interrupted) && !document.results.is_empty() {
+        if options.json {
+            println!("{}", serde_json::to_string_pretty(&document)?);
+        } else {
+            print_counters(&document.results);
+        }
     }
+    outcome?;
+    interrupt::check()?;
+    ensure!(!interrupted, "{} was interrupted", channel.role().peer());
     Ok(())
+}
+
+fn notes(document: &Document) -> Vec<String> {
+    let cut_short = document.context.interrupted.then(|| "The run was interrupted before its end.".into());
+    document.note_on_faults().into_iter().chain(cut_short).collect()
 }
 
 /// Opens the device first, so that a mistake in its name does not use up the server's one run.
@@ -90,8 +107,9 @@ fn call(name: &str, addresses: &[SocketAddr], command: &str) -> Result<(Device, 
     Ok((device, channel))
 }
 
-fn device_name(options: &Options) -> Result<String> {
-    let name = options.device.clone().unwrap_or_default();
+fn name_device(options: &Options) -> Result<String> {
+    let name =
+        options.perftest.apply(&device_name::complete(options.device.as_deref().unwrap_or_default()))?;
     let Some(path) = &options.pcap else { return Ok(name) };
     let path = path.to_str().filter(|path| !path.contains(','));
     let path = path.context(Usage("the path after --pcap must be UTF-8 text without a comma".into()))?;
@@ -111,25 +129,29 @@ fn listen(info: &DeviceInfo, port: u16) -> Result<TcpListener> {
     }
 }
 
+/// Fills in `document` as it goes, so that an interrupted run has what came before.
 fn converse<P: Presenter>(
     options: &Options,
     mut plans: Vec<Plan>,
     presenter: &mut P,
-    device: &Device,
+    (device, name): (&Device, &str),
     channel: &mut Channel,
-) -> Result<Document> {
+    Document { results, context, .. }: &mut Document,
+) -> Result<()> {
     let role = channel.role();
     let here = host::describe(channel.local_address()?.ip(), options.cpu);
     let mtu = here.nic.as_ref().map(|nic| nic.mtu).filter(|_| device.info().kind != DeviceKind::Shm);
     let there = channel.exchange(&here)?;
-    let mut context = match role {
+    *context = match role {
         Role::Client => host::context(P::COMMAND, here, there),
         Role::Server => host::context(P::COMMAND, there, here),
     };
     if role == Role::Client && plans[0].test == Test::Latency {
         context.clock = Some(host::clock());
     }
-    let mut session = Session::start(device, channel)?;
+    channel.stop_gently();
+    let mut session = Session::start(device, name, channel)?;
+    session.shows_progress = options.progress;
     if plans[0].transport == Transport::Ud && options.size.is_empty() {
         // Sizes that the user did not spell out shrink to one packet.
         let most = session.max_mtu.min(plans[0].mtu.unwrap_or(u32::MAX));
@@ -138,10 +160,9 @@ fn converse<P: Presenter>(
     }
 
     let mut plans = plans.into_iter();
-    let mut results = Vec::new();
     loop {
         let mut samples = None;
-        let next = match (role, plans.next()) {
+        let next = match (role, plans.next().filter(|_| !session.is_stopping())) {
             (Role::Server, _) => session.serve()?,
             (Role::Client, None) => session.end().map(|()| None)?,
             (Role::Client, Some(plan)) => {
@@ -149,7 +170,13 @@ fn converse<P: Presenter>(
                 Some((plan, result))
             }
         };
-        let Some((plan, result)) = next else { break };
+        let Some((plan, result)) = next else { return Ok(()) };
+        if result.messages == 0 && session.is_stopping() {
+            continue;
+        }
+        let [mine, theirs] = session.devices.clone().map(|device| vec![device]);
+        (context.client.devices, context.server.devices) =
+            if role == Role::Client { (mine, theirs) } else { (theirs, mine) };
         let settings = settings(&plan, &session, device.info());
         if results.is_empty() {
             context.settings = settings.clone();
@@ -163,15 +190,11 @@ fn converse<P: Presenter>(
         }
         context.settings.retain(|name, value| settings.get(name) == Some(value));
         if !options.json {
-            println!("{}{}", presenter.row(&result), remarks(&result));
+            println!("{}{}", presenter.row(&plan, &result), remarks(&result));
         }
         results.push(Measurement { mtu, ..result });
         samples.map(|samples| presenter.take_samples(&plan, samples)).transpose()?;
     }
-    let [mine, theirs] = session.devices.map(|device| vec![device]);
-    (context.client.devices, context.server.devices) =
-        if role == Role::Client { (mine, theirs) } else { (theirs, mine) };
-    Ok(Document { schema: SCHEMA, results, context })
 }
 
 fn settings(plan: &Plan, session: &Session<'_>, info: &DeviceInfo) -> BTreeMap<String, Value> {
@@ -183,7 +206,7 @@ fn settings(plan: &Plan, session: &Session<'_>, info: &DeviceInfo) -> BTreeMap<S
         ("rx_depth", json!(plan.rx_depth())),
         ("post_list", json!(plan.post_list())),
         ("cq_mod", json!(plan.cq_mod())),
-        ("inline", json!(plan.is_inline(info.limits.max_inline))),
+        ("inline", json!(plan.inline_limit(info.limits.max_inline) > 0)),
         ("path_mtu", json!(session.path_mtu)),
         ("bidirectional", json!(plan.bidirectional)),
         ("fence", json!(plan.fence)),
@@ -191,6 +214,8 @@ fn settings(plan: &Plan, session: &Session<'_>, info: &DeviceInfo) -> BTreeMap<S
         ("srq", json!(plan.srq)),
         ("events", json!(plan.events)),
         ("verify", json!(plan.verify)),
+        ("qp_timeout", json!(plan.timeout)),
+        ("retry_count", json!(plan.retry_count)),
         ("rate", json!(plan.rate)),
         ("load", json!(plan.load)),
     ];
@@ -230,6 +255,8 @@ pub fn cpu_columns(result: &Measurement) -> String {
 
 fn remarks(result: &Measurement) -> String {
     let remarks = [
+        (!result.wire.is_empty()).then(|| format!("  {}", result.wire)),
+        (!result.faults.is_empty()).then(|| format!("  with faults on purpose: {}", result.faults)),
         result.lost.map(|lost| format!("  {lost} lost")),
         result.load_gbit_per_s.map(|load| format!("  beside {} Gbit/s", figure(load))),
         result.verified_bytes.map(|bytes| format!("  {bytes} bytes verified")),
@@ -248,7 +275,9 @@ fn print_counters(results: &[Measurement]) {
     for result in results {
         for (name, side) in [("Client", &result.client), ("Server", &result.server)] {
             for (index, counters) in side.iter().flat_map(|side| side.qp_counters.iter().enumerate()) {
-                println!("{name} queue pair {index} at {} bytes: {}", result.size, list(counters));
+                let size =
+                    result.size_range.map_or(result.size.to_string(), |[from, to]| format!("{from}-{to}"));
+                println!("{name} queue pair {index} at {size} bytes: {}", list(counters));
             }
         }
     }

@@ -63,6 +63,12 @@ impl Flow {
         Ok(self.outbox.pump(&self.rig)? | self.poll()?)
     }
 
+    /// The messages and the bytes that have completed.
+    #[inline]
+    pub fn sent(&self) -> [u64; 2] {
+        [self.outbox.completed, self.outbox.completed_bytes]
+    }
+
     pub fn verified_bytes(&self) -> u64 {
         self.inbox.verified_bytes + self.outbox.verified_bytes
     }
@@ -72,5 +78,5 @@ impl Flow {
 fn failure(rig: &Rig, completion: &Completion) -> anyhow::Error {
     let event = rig.device.next_event().ok().flatten();
     let event = event.map(|event| format!("; the device reported {}", event.kind.name())).unwrap_or_default();
-    anyhow!("a {} of {} bytes failed: {}{event}", rig.plan.op, rig.plan.size, completion.status)
+    anyhow!("a {} of {} bytes failed: {}{event}", rig.plan.op, rig.plan.sizes(), completion.status)
 }

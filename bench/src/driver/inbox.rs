@@ -31,10 +31,11 @@ pub struct Inbox {
     buffers: Vec<Sge>,
     sge_count: u32,
     batch: usize,
-    /// What each completion's length must be.
-    length: u32,
+    /// Each arrival is the empty SEND that follows a WRITE.
+    announced: bool,
     /// Messages on all lanes.
     pub received: u64,
+    pub received_bytes: u64,
     /// The number of the last one.
     pub last_sequence: u64,
     pub verified_bytes: u64,
@@ -57,8 +58,9 @@ impl Inbox {
             buffers: (0..depth * rig.qps.len()).map(buffer).collect(),
             sge_count: (plan.op == Operation::Send && length > 0).into(),
             batch: (depth / 8).clamp(1, 64),
-            length,
+            announced,
             received: 0,
+            received_bytes: 0,
             last_sequence: 0,
             verified_bytes: 0,
         };
@@ -89,12 +91,14 @@ impl Inbox {
         lane.spent.push(request);
         let full = lane.spent.len() >= self.batch;
         self.received += 1;
+        let size = rig.plan.size_of(self.last_sequence);
+        self.received_bytes += u64::from(size);
+        let length = if self.announced { 0 } else { size + rig.layout.header as u32 };
         ensure!(
-            completion.length == self.length,
-            "message {} arrived with {} bytes instead of {}",
+            completion.length == length,
+            "message {} arrived with {} bytes instead of {length}",
             self.last_sequence,
-            completion.length,
-            self.length
+            completion.length
         );
         if rig.plan.verify {
             self.verify(rig, index, completion.id as usize)?;
@@ -108,8 +112,9 @@ impl Inbox {
             Operation::Write => layout.sink_of(lane, sequence),
             _ => (self.buffers[id].address - rig.memory.region.address()) as usize + layout.header,
         };
-        self.verified_bytes += u64::from(rig.plan.size);
-        rig.memory.verify(got, layout.source_of(lane, sequence), rig.plan.size as usize, sequence)
+        let size = rig.plan.size_of(sequence);
+        self.verified_bytes += u64::from(size);
+        rig.memory.verify(got, layout.source_of(lane, sequence), size as usize, sequence)
     }
 
     /// Posts a lane's spent receives again.

@@ -8,9 +8,9 @@ use anyhow::{Result, ensure};
 use super::flow::Flow;
 use super::plan::{Extent, Operation};
 use super::tally::Tally;
+use super::ticker::Ticker;
 use super::watch::Watch;
 use crate::control::NAP;
-use crate::interrupt;
 use crate::stats::RoundTrips;
 
 /// The most samples that are kept one by one, for each size.
@@ -20,13 +20,23 @@ const LOSS_NS: u64 = 500_000_000;
 const MAX_LOSSES_IN_A_ROW: u32 = 10;
 /// A sleeper wakes this long before a scheduled probe, and spins for the rest.
 const WAKE_EARLY_NS: u64 = 200_000;
+/// How often a client whose probes never wait looks for the server's Ctrl-C: rarely enough to spare the percentiles.
+const LOOK_INTERVAL_NS: u64 = 250_000_000;
+
+/// One round trip.
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub size: u32,
+    pub start_ns: u64,
+    pub rtt_ns: u64,
+}
 
 /// The client's round trips.
 #[derive(Default)]
 pub struct Samples {
     pub round_trips: RoundTrips,
-    /// Each one's start and length in nanoseconds, if wanted. The run ends when this reaches its capacity.
-    pub each: Option<Vec<(u64, u64)>>,
+    /// Each one, if wanted. The run ends when this reaches its capacity.
+    pub each: Option<Vec<Sample>>,
 }
 
 pub struct PingPong<'a, 'b> {
@@ -35,6 +45,9 @@ pub struct PingPong<'a, 'b> {
     load: Option<&'a mut Flow>,
     watch: &'a mut Watch<'b>,
     sequence: u64,
+    /// The size of the last message sent.
+    size: u32,
+    next_look: u64,
     /// WRITE: the last byte of the message that is sent, and of the one that arrives.
     last_bytes: (usize, usize),
     verified_bytes: u64,
@@ -44,40 +57,46 @@ impl<'a, 'b> PingPong<'a, 'b> {
     pub fn new(flow: &'a mut Flow, load: Option<&'a mut Flow>, watch: &'a mut Watch<'b>) -> Self {
         let (layout, last) = (&flow.rig.layout, (flow.rig.plan.size as usize).saturating_sub(1));
         let last_bytes = (layout.draft + last, layout.sink_of(0, 0) + last);
-        Self { flow, load, watch, sequence: 0, last_bytes, verified_bytes: 0 }
+        Self { flow, load, watch, sequence: 0, size: 0, next_look: 0, last_bytes, verified_bytes: 0 }
     }
 
     /// The client's side: warms up, then measures.
-    pub fn probe(mut self, samples: &mut Samples) -> Result<Tally> {
+    pub fn probe(mut self, samples: &mut Samples, progress: bool) -> Result<Tally> {
         let plan = self.flow.rig.plan.clone();
         if let Some(load) = &mut self.load {
             load.outbox.allow(Extent::Seconds(0.0).bounds(0).0);
         }
         let warm = Extent::Seconds(plan.warmup_seconds).bounds(clock::now()).1;
-        while clock::now() < warm {
+        while clock::now() < warm && !self.is_stopping(clock::now())? {
             self.round_trip()?;
-            interrupt::check()?;
         }
 
         let load_before = self.load.as_ref().map_or(0, |load| load.outbox.completed);
         let first = clock::now();
+        let mut ticker = progress.then(|| Ticker::new(first, [0; 2]));
         let (iterations, deadline) = plan.extent.bounds(first);
         let (mut unanswered, mut losses_in_a_row) = (0, 0);
+        let (mut now, mut is_stopped) = (first, false);
         for index in 0..iterations {
             // A probe that is late is timed from when it was due, so that a stall counts against all it delays.
-            let start = match plan.rate {
-                Some(rate) => self.wait_until(deadline.min(first + (index as f64 * 1e9 / rate) as u64))?,
-                None => clock::now(),
-            };
-            if start >= deadline && index > 0 {
+            let due = plan.rate.map(|rate| deadline.min(first + (index as f64 * 1e9 / rate) as u64));
+            due.map(|due| self.wait_until(due)).transpose()?;
+            is_stopped = self.is_stopping(now)?;
+            let start = due.unwrap_or_else(clock::now);
+            if is_stopped || start >= deadline && index > 0 {
                 break;
             }
-            if self.round_trip()? {
-                let nanoseconds = clock::now() - start;
+            let is_answered = self.round_trip()?;
+            now = clock::now();
+            if is_answered {
+                let nanoseconds = now - start;
                 losses_in_a_row = 0;
                 samples.round_trips.record(nanoseconds);
+                if let Some(ticker) = &mut ticker {
+                    ticker.record(now, nanoseconds);
+                }
                 if let Some(each) = &mut samples.each {
-                    each.push((start, nanoseconds));
+                    each.push(Sample { size: self.size, start_ns: start, rtt_ns: nanoseconds });
                     if each.len() == each.capacity() {
                         break;
                     }
@@ -85,7 +104,6 @@ impl<'a, 'b> PingPong<'a, 'b> {
             } else {
                 (unanswered, losses_in_a_row) = (unanswered + 1, losses_in_a_row + 1);
             }
-            interrupt::check()?;
             if losses_in_a_row == MAX_LOSSES_IN_A_ROW {
                 break;
             }
@@ -93,7 +111,7 @@ impl<'a, 'b> PingPong<'a, 'b> {
         let seconds = (clock::now() - first) as f64 / 1e9;
         let sent = samples.round_trips.count();
         ensure!(
-            sent > 0 && losses_in_a_row < MAX_LOSSES_IN_A_ROW,
+            (sent > 0 || is_stopped) && losses_in_a_row < MAX_LOSSES_IN_A_ROW,
             "{losses_in_a_row} probes in a row got no answer: a firewall drops them, or the path MTU is above the network's"
         );
         let load_bits =
@@ -122,9 +140,19 @@ impl<'a, 'b> PingPong<'a, 'b> {
                 continue;
             }
             self.watch.busy();
-            interrupt::check()?;
+            // The client decides when to end, so this only passes our own Ctrl-C on.
+            self.watch.is_stopping()?;
         }
         self.finish()
+    }
+
+    #[inline]
+    fn is_stopping(&mut self, now: u64) -> Result<bool> {
+        if now >= self.next_look {
+            self.next_look = now + LOOK_INTERVAL_NS;
+            self.watch.tick(now)?;
+        }
+        self.watch.is_stopping()
     }
 
     fn finish(self) -> Result<Tally> {
@@ -176,6 +204,7 @@ impl<'a, 'b> PingPong<'a, 'b> {
             }
         }
         self.flow.outbox.post_one(&self.flow.rig, sequence)?;
+        self.size = self.flow.rig.plan.size_of(sequence);
         // The receive is replaced while the message is on its way.
         self.flow.inbox.repost(&self.flow.rig, 0)
     }
@@ -202,9 +231,11 @@ impl<'a, 'b> PingPong<'a, 'b> {
         if !rig.plan.verify {
             return Ok(());
         }
-        self.verified_bytes += u64::from(rig.plan.size);
-        let (got, expected) = (rig.layout.sink_of(0, 0), rig.layout.source_of(0, marker.into()));
-        rig.memory.verify(got, expected, rig.plan.size as usize - 1, marker.into())
+        let size = rig.plan.size_of(marker.into());
+        self.verified_bytes += u64::from(size);
+        let [got, expected] = [rig.layout.sink_of(0, 0), rig.layout.source_of(0, marker.into())]
+            .map(|buffer| buffer + (rig.plan.size - size) as usize);
+        rig.memory.verify(got, expected, size as usize - 1, marker.into())
     }
 
     /// Polls even when waiting on memory: that drives a software device, and brings any error to light.
@@ -232,12 +263,15 @@ impl<'a, 'b> PingPong<'a, 'b> {
         self.load.as_mut().map_or(Ok(()), |load| load.step().map(drop))
     }
 
-    fn wait_until(&mut self, due: u64) -> Result<u64> {
+    fn wait_until(&mut self, due: u64) -> Result<()> {
         loop {
             let now = clock::now();
-            let Some(left) = due.checked_sub(now).filter(|&left| left > 0) else { return Ok(due) };
+            let Some(left) = due.checked_sub(now).filter(|&left| left > 0) else { return Ok(()) };
             if left > WAKE_EARLY_NS {
                 self.watch.tick(now)?;
+                if self.watch.is_stopping()? {
+                    return Ok(());
+                }
                 if self.flow.rig.plan.events {
                     std::thread::sleep(NAP.min(Duration::from_nanos(left - WAKE_EARLY_NS)));
                 }

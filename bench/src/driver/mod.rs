@@ -5,6 +5,7 @@
 
 mod bandwidth;
 pub mod command;
+pub mod device_name;
 mod flow;
 mod inbox;
 mod latency;
@@ -13,12 +14,16 @@ mod meeting;
 mod memory;
 pub mod options;
 mod outbox;
+pub mod perftest;
 mod plan;
 mod rig;
 mod session;
+mod sizes;
 mod tally;
+mod ticker;
 mod watch;
 
-pub use latency::{MAX_SAMPLES, Samples};
+pub use latency::{MAX_SAMPLES, Sample, Samples};
 pub use plan::{Extent, Operation, Plan, Test, within};
 pub use session::Session;
+pub use sizes::{Sizes, parse_size};

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
+use super::perftest;
 use super::plan::{Extent, Operation, Plan, Test, Transport};
+use super::sizes::{Sizes, parse_size};
 use crate::control::DEFAULT_PORT;
 
 const TEST: &str = "The test (the server takes these from the client)";
@@ -12,7 +14,7 @@ pub struct Options {
     /// The server's name or address. Without it, this side serves one run and exits
     pub server: Option<String>,
     /// udp:IP, xdp:IFNAME, shm:NAME, verbs:DEVICE or auto, with options as ,key=value [default: $ADVERB_DEVICE, else auto]
-    #[arg(short, long)]
+    #[arg(short, long, alias = "ib-dev")]
     pub device: Option<String>,
     /// The TCP port on which the two sides meet
     #[arg(short, long, default_value_t = DEFAULT_PORT)]
@@ -23,6 +25,9 @@ pub struct Options {
     /// Print one JSON document instead of the table
     #[arg(long)]
     pub json: bool,
+    /// On the client, print a line each second to standard error
+    #[arg(long)]
+    pub progress: bool,
     /// Write this side's packets to a pcap file (software devices)
     #[arg(long, value_name = "FILE")]
     pub pcap: Option<PathBuf>,
@@ -30,9 +35,9 @@ pub struct Options {
     /// What each message is
     #[arg(long, value_enum, ignore_case = true, default_value = "send", help_heading = TEST)]
     pub op: Operation,
-    /// Bytes in a message, such as 64, 4K or 1500,2500,3500 [default: 64 for lat, 64K for bw]
-    #[arg(short, long, value_delimiter = ',', value_parser = parse_size, help_heading = TEST)]
-    pub size: Vec<u32>,
+    /// Bytes in a message, such as 4K, or 1500,2500,3500 in turn, or 64-8K mixed [default: 64 for lat, 64K for bw]
+    #[arg(short, long, value_delimiter = ',', help_heading = TEST)]
+    pub size: Vec<Sizes>,
     /// Every power of two from 2 bytes to 8 MiB
     #[arg(short, long, conflicts_with = "size", help_heading = TEST)]
     pub all: bool,
@@ -69,6 +74,12 @@ pub struct Options {
     /// READs and atomics in flight on each queue pair [default: 16 or the device's limit]
     #[arg(short = 'o', long, alias = "outs", value_name = "N", help_heading = TEST)]
     read_depth: Option<u8>,
+    /// Wait 4.096 µs × 2^N for an answer before a retry [default: 16]
+    #[arg(short = 'u', long, value_name = "N", help_heading = TEST)]
+    qp_timeout: Option<u8>,
+    /// Retries after a timeout [default: 7]
+    #[arg(long, alias = "retry_count", value_name = "N", help_heading = TEST)]
+    retry_count: Option<u8>,
     /// Fence each request, so that it waits for all earlier READs and atomics
     #[arg(long, help_heading = TEST)]
     fence: bool,
@@ -84,6 +95,9 @@ pub struct Options {
     /// Connect through the connection manager, as iWARP always does
     #[arg(short = 'R', long, alias = "rdma_cm", help_heading = TEST)]
     cm: bool,
+
+    #[command(flatten)]
+    pub perftest: perftest::Flags,
 }
 
 impl Options {
@@ -108,6 +122,8 @@ impl Options {
             inline: self.inline,
             mtu: self.mtu,
             read_depth: self.read_depth,
+            timeout: self.qp_timeout,
+            retry_count: self.retry_count,
             fence: self.fence,
             qp_counters: self.qp_counters,
             srq: self.srq,
@@ -117,11 +133,4 @@ impl Options {
             ..Plan::new(test, self.op, size, extent)
         }
     }
-}
-
-/// Bytes, where K, M and G are powers of 1024 as in perftest.
-pub fn parse_size(text: &str) -> Result<u32, String> {
-    let bytes = parse_size::Config::new().with_binary().parse_size(text.trim());
-    let bytes = bytes.map_err(|_| "write a number of bytes, such as 1500, 64K or 1MiB")?;
-    bytes.try_into().map_err(|_| "the limit is 1 GiB".into())
 }

@@ -40,6 +40,7 @@ pub struct Outbox {
     /// Messages on all lanes.
     pub posted: u64,
     pub completed: u64,
+    pub completed_bytes: u64,
     goal: u64,
     pub verified_bytes: u64,
 }
@@ -57,10 +58,11 @@ impl Outbox {
             per_message,
             depth: plan.tx_depth().into(),
             cq_mod,
-            varies: plan.verify || !plan.is_reliable(),
+            varies: plan.verify || !plan.is_reliable() || plan.mix.is_some(),
             checks_results: plan.verify && plan.op.fetches(),
             posted: 0,
             completed: 0,
+            completed_bytes: 0,
             goal: 0,
             verified_bytes: 0,
         };
@@ -72,12 +74,17 @@ impl Outbox {
     fn build(&mut self, rig: &Rig, lane: usize, first: u64, count: usize) {
         let Rig { plan, layout, .. } = rig;
         let mut flags = SendFlags::empty();
-        flags.set(SendFlags::INLINE, rig.inline);
         flags.set(SendFlags::FENCE, plan.fence);
         for (index, sequence) in (first..).take(count).enumerate() {
             let (source, sink) = (layout.source_of(lane, sequence), layout.sink_of(lane, sequence));
+            let size = plan.size_of(sequence);
+            flags.set(SendFlags::INLINE, (1..=rig.inline_limit).contains(&size));
             let (op, local, remote) = match plan.op {
-                Operation::Write if plan.spins_on_memory() => (Op::WRITE, layout.draft, sink),
+                // Messages of every size end at the byte that the other side watches.
+                Operation::Write if plan.spins_on_memory() => {
+                    let unused = (plan.size - size) as usize;
+                    (Op::WRITE, layout.draft + unused, sink + unused)
+                }
                 // Where messages may be lost, each carries its number.
                 Operation::Send if !plan.is_reliable() => (Op::SEND_WITH_IMMEDIATE, source, 0),
                 Operation::Write if !plan.is_reliable() => (Op::WRITE_WITH_IMMEDIATE, source, sink),
@@ -89,10 +96,10 @@ impl Outbox {
             };
             let sge = self.sges.as_mut_ptr().wrapping_add(index);
             // SAFETY: a batch has an entry for each message. No reference is made, so earlier pointers stay valid.
-            unsafe { sge.write(rig.memory.region.sge(local, plan.size)) };
+            unsafe { sge.write(rig.memory.region.sge(local, size)) };
             let mut request = SendRequest {
                 sges: sge,
-                sge_count: (plan.size > 0).into(),
+                sge_count: (size > 0).into(),
                 flags,
                 immediate: sequence as u32,
                 remote_address: rig.remote_address.wrapping_add(remote as u64),
@@ -198,14 +205,19 @@ impl Outbox {
         let lane = &mut self.lanes[index];
         let earlier = std::mem::replace(&mut lane.completed, count);
         ensure!(earlier < count && count <= lane.posted, "a send completed twice or out of order");
+        let bytes = match rig.plan.mix {
+            Some(_) => (earlier..count).map(|sequence| u64::from(rig.plan.size_of(sequence))).sum(),
+            None => (count - earlier) * u64::from(rig.plan.size),
+        };
         self.completed += count - earlier;
+        self.completed_bytes += bytes;
         if !lane.queued && lane.posted < lane.goal {
             lane.queued = true;
             self.ready.push_back(index);
         }
         if self.checks_results {
             (earlier..count).try_for_each(|sequence| check_result(rig, index, sequence))?;
-            self.verified_bytes += (count - earlier) * u64::from(rig.plan.size);
+            self.verified_bytes += bytes;
         }
         Ok(())
     }
@@ -223,7 +235,7 @@ fn check_result(rig: &Rig, lane: usize, sequence: u64) -> Result<()> {
         return rig.memory.verify(
             sink,
             rig.layout.source_of(lane, sequence),
-            rig.plan.size as usize,
+            rig.plan.size_of(sequence) as usize,
             sequence,
         );
     }

@@ -6,6 +6,8 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use super::sizes::{MIX_LENGTH, Mix, Sizes};
+
 pub const MAX_SIZE: u32 = 1 << 30;
 pub const MAX_DEPTH: u32 = 32_768;
 const MAX_QPS: u32 = 10_000;
@@ -35,6 +37,11 @@ pub enum Operation {
 impl Operation {
     pub fn is_atomic(self) -> bool {
         matches!(self, Self::FetchAdd | Self::CompareSwap)
+    }
+
+    /// As `--op` and results spell it.
+    pub fn keyword(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
     }
 
     /// Whether the data comes back to the requester.
@@ -93,7 +100,9 @@ pub struct Plan {
     pub test: Test,
     pub op: Operation,
     pub transport: Transport,
+    /// The size of every message, or the largest of a mix.
     pub size: u32,
+    pub mix: Option<Mix>,
     pub extent: Extent,
     pub warmup_seconds: f64,
     pub qps: u32,
@@ -104,6 +113,8 @@ pub struct Plan {
     pub inline: Option<u32>,
     pub mtu: Option<u32>,
     pub read_depth: Option<u8>,
+    pub timeout: Option<u8>,
+    pub retry_count: Option<u8>,
     pub bidirectional: bool,
     pub fence: bool,
     pub qp_counters: bool,
@@ -126,6 +137,7 @@ impl Plan {
             op,
             transport: Transport::Rc,
             size,
+            mix: None,
             extent,
             warmup_seconds: 0.1,
             qps: 1,
@@ -136,6 +148,8 @@ impl Plan {
             inline: None,
             mtu: None,
             read_depth: None,
+            timeout: None,
+            retry_count: None,
             bidirectional: false,
             fence: false,
             qp_counters: false,
@@ -147,6 +161,20 @@ impl Plan {
             rate: None,
             load: None,
         }
+    }
+
+    pub fn with_sizes(self, sizes: Sizes) -> Self {
+        Self { size: sizes.largest, mix: sizes.mix(), ..self }
+    }
+
+    pub fn sizes(&self) -> Sizes {
+        Sizes { smallest: self.mix.as_ref().map_or(self.size, |mix| mix.smallest), largest: self.size }
+    }
+
+    /// The size of a queue pair's message number `sequence`.
+    #[inline]
+    pub fn size_of(&self, sequence: u64) -> u32 {
+        self.mix.as_ref().map_or(self.size, |mix| mix.cycle[sequence as usize % MIX_LENGTH])
     }
 
     /// The stream that runs beside the probes.
@@ -211,15 +239,23 @@ impl Plan {
         }
     }
 
-    /// Whether messages go inline, on a device that takes up to `max_inline` bytes so.
-    pub fn is_inline(&self, max_inline: u32) -> bool {
+    /// The largest message that goes inline, or 0, on a device that takes up to `max_inline` bytes so.
+    pub fn inline_limit(&self, max_inline: u32) -> u32 {
         let default = if self.test == Test::Latency { max_inline.min(256) } else { 0 };
-        !self.op.fetches() && (1..=self.inline.unwrap_or(default)).contains(&self.size)
+        let limit = self.inline.unwrap_or(default);
+        if self.op.fetches() || self.sizes().smallest > limit { 0 } else { limit.min(self.size) }
     }
 
     /// Refuses what is past a limit or makes no sense, whatever the devices.
     pub fn validate(&self) -> Result<()> {
         within("the size (-s)", self.size, 0, MAX_SIZE)?;
+        if let Some(Mix { smallest, cycle }) = &self.mix {
+            let fits = |size| (*smallest.max(&1)..=self.size).contains(size);
+            ensure!(
+                cycle.len() == MIX_LENGTH && cycle.iter().all(fits),
+                "the mixed sizes (-s) leave their range"
+            );
+        }
         within("the number of queue pairs (-q)", self.qps, 1, MAX_QPS)?;
         within("the send depth (-t)", self.tx_depth(), 1, MAX_DEPTH)?;
         within("the receive depth (-r)", self.rx_depth(), 1, MAX_DEPTH)?;
@@ -231,6 +267,8 @@ impl Plan {
             self.tx_depth(),
         )?;
         within("the read depth (-o)", self.read_depth.unwrap_or(1), 1, u8::MAX)?;
+        within("the timeout (-u)", self.timeout.unwrap_or(0), 0, 31)?;
+        within("the retry count (--retry-count)", self.retry_count.unwrap_or(0), 0, 7)?;
         let slots = u64::from(self.qps) * u64::from(self.tx_depth() + self.rx_depth());
         within("the number of queue slots, -q × (-t + -r),", slots, 1, MAX_SLOTS)?;
         within("the warm-up in seconds (--warmup)", self.warmup_seconds, 0.0, MAX_SECONDS)?;
@@ -249,7 +287,7 @@ impl Plan {
             self.mtu.is_none_or(|mtu| mtu >= 256 && mtu.is_power_of_two()),
             "the path MTU (-m) is 256, 512, 1024, 2048 or 4096, and not the interface's MTU"
         );
-        ensure!(!op.is_atomic() || self.size == 8, "{op} works on 8 bytes; leave out -s and -a");
+        ensure!(!op.is_atomic() || self.sizes() == 8.into(), "{op} works on 8 bytes; leave out -s and -a");
         ensure!(self.is_reliable() || !op.fetches(), "{transport} has no {op}; use -c rc");
         ensure!(transport != Transport::Ud || op == Operation::Send, "UD has only SEND; use -c rc or -c uc");
         ensure!(self.is_reliable() || !self.cm, "the connection manager (-R) connects only RC queue pairs");

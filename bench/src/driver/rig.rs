@@ -31,7 +31,8 @@ pub struct Rig {
     pub peers: Vec<Endpoint>,
     pub remote_address: u64,
     pub remote_key: u32,
-    pub inline: bool,
+    /// Messages up to this size go inline.
+    pub inline_limit: u32,
     /// iWARP ends a connection on a SEND that finds no receive, so a receiver must say how many it has posted.
     pub uses_credits: bool,
 }
@@ -44,7 +45,7 @@ impl Rig {
         let layout = Layout::new(plan)?;
         let iwarp = info.link_layer == LinkLayer::Iwarp;
         let uses_credits = iwarp && plan.test == Test::Bandwidth && plan.uses_receives();
-        let inline = plan.is_inline(info.limits.max_inline);
+        let inline_limit = plan.inline_limit(info.limits.max_inline);
         let remote_access = match plan.op {
             Operation::Send => Access::empty(),
             Operation::Write => Access::REMOTE_WRITE,
@@ -62,10 +63,12 @@ impl Rig {
         };
         config.send_depth = plan.tx_depth() * requests_per_message(plan) + u32::from(uses_credits);
         config.recv_depth = if plan.uses_receives() { plan.rx_depth() } else { 1 };
-        config.max_inline = if inline { plan.size } else { 0 };
+        config.max_inline = inline_limit;
         config.access = remote_access;
         config.mtu = plan.mtu.unwrap_or(0);
         config.read_depth = plan.read_depth.unwrap_or(config.read_depth);
+        config.timeout = plan.timeout.unwrap_or(config.timeout);
+        config.retry_count = plan.retry_count.unwrap_or(config.retry_count);
 
         let mut cq_config = CqConfig::default();
         let signalled = plan.tx_depth().div_ceil(plan.cq_mod()) + 2;
@@ -110,7 +113,7 @@ impl Rig {
             peers,
             remote_address,
             remote_key,
-            inline,
+            inline_limit,
             uses_credits,
         })
     }

@@ -8,13 +8,13 @@ use adverb::{Capabilities, Counters, DeviceKind};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::bandwidth;
 use super::flow::Flow;
 use super::latency::{PingPong, Samples};
 use super::plan::{Extent, Plan, Test};
 use super::rig::Rig;
 use super::tally::{Tally, measurement};
 use super::watch::Watch;
+use super::{bandwidth, device_name};
 use crate::control::{Channel, Role, printable};
 use crate::host::{self, CpuMeter};
 use crate::results::{DeviceUsed, Measurement};
@@ -31,6 +31,8 @@ struct Introduction {
     boot_id: String,
     /// The cores that it may run on.
     cpus: Vec<u32>,
+    #[serde(default)]
+    mixes_sizes: bool,
 }
 
 pub struct Session<'a> {
@@ -38,6 +40,11 @@ pub struct Session<'a> {
     channel: &'a mut Channel,
     peer_address: IpAddr,
     may_share_a_core: bool,
+    peer_mixes_sizes: bool,
+    /// The fault options of this side's device.
+    faults: String,
+    /// The client prints a line each second.
+    pub shows_progress: bool,
     /// One of the devices connects only by address and port.
     pub needs_cm: bool,
     /// The largest path MTU that both devices take.
@@ -49,8 +56,8 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    /// Both sides call this at the same point.
-    pub fn start(device: &'a Device, channel: &'a mut Channel) -> Result<Self> {
+    /// Both sides call this at the same point. `name` is what opened the device.
+    pub fn start(device: &'a Device, name: &str, channel: &'a mut Channel) -> Result<Self> {
         let info = device.info();
         let has_one_address = matches!(info.kind, DeviceKind::Udp | DeviceKind::Xdp);
         let mine = Introduction {
@@ -61,6 +68,7 @@ impl<'a> Session<'a> {
             swaps_endpoints: info.capabilities.contains(Capabilities::ENDPOINTS),
             boot_id: host::boot_id(),
             cpus: host::allowed_cpus()?,
+            mixes_sizes: true,
         };
         let peer: Introduction = channel.exchange(&mine)?;
         ensure!(
@@ -77,6 +85,9 @@ impl<'a> Session<'a> {
             channel,
             may_share_a_core: mine.boot_id == peer.boot_id
                 && mine.cpus.iter().any(|cpu| peer.cpus.contains(cpu)),
+            peer_mixes_sizes: peer.mixes_sizes,
+            faults: device_name::faults(name),
+            shows_progress: false,
             needs_cm: !(mine.swaps_endpoints && peer.swaps_endpoints),
             max_mtu: mine.mtu.min(peer.mtu),
             path_mtu: None,
@@ -86,8 +97,17 @@ impl<'a> Session<'a> {
 
     /// The client's call: has the server join in `plan`.
     pub fn measure(&mut self, plan: &Plan, samples: &mut Samples) -> Result<Measurement> {
+        ensure!(
+            plan.mix.is_none() || self.peer_mixes_sizes,
+            "the server's adverb is too old for mixed sizes"
+        );
         self.channel.send(&Some(plan))?;
         self.run(plan, samples)
+    }
+
+    /// Whether Ctrl-C on either side has cut the measurements short.
+    pub fn is_stopping(&self) -> bool {
+        self.channel.is_stopping()
     }
 
     /// The client's call: there are no more plans.
@@ -109,35 +129,36 @@ impl<'a> Session<'a> {
         let mut load = plan.load_plan().map(|load| self.connect(&load)).transpose()?;
         let info = self.device.info();
         let pages = flow.rig.memory.pages().to_string();
-        let used = DeviceUsed { name: info.name.clone(), description: info.description.clone(), pages };
+        let (name, description) = (info.name.clone(), info.description.clone());
+        let used = DeviceUsed { name, description, pages, faults: self.faults.clone() };
         self.devices = [used.clone(), self.channel.exchange(&used)?];
         self.path_mtu = flow.rig.path_mtu();
 
         let is_client = self.channel.role() == Role::Client;
+        let progress = is_client && self.shows_progress;
         let [mine, theirs] = match plan.test {
             Test::Latency => self.phase(&mut flow, |flow, watch| match is_client {
-                true => PingPong::new(flow, load.as_mut(), watch).probe(samples),
+                true => PingPong::new(flow, load.as_mut(), watch).probe(samples, progress),
                 false => PingPong::new(flow, None, watch).echo(),
             })?,
             Test::Bandwidth => {
                 let sends = is_client || plan.bidirectional;
-                let mut stream = |extent| {
+                let mut stream = |extent, progress| {
                     self.phase(&mut flow, |flow, watch| {
-                        bandwidth::stream(flow, watch, sends.then_some(extent))
+                        bandwidth::stream(flow, watch, sends.then_some(extent), progress)
                     })
                 };
                 if plan.warmup_seconds > 0.0 {
-                    stream(Extent::Seconds(plan.warmup_seconds))?;
+                    stream(Extent::Seconds(plan.warmup_seconds), false)?;
                 }
-                stream(plan.extent)?
+                stream(plan.extent, progress)?
             }
         };
         let name = format!("adverb {}", info.name.split(':').next().unwrap_or_default());
-        Ok(if is_client {
-            measurement(name, &plan, &mine, &theirs)
-        } else {
-            measurement(name, &plan, &theirs, &mine)
-        })
+        let [client, server] = if is_client { [0, 1] } else { [1, 0] };
+        let faults = faults_of(&self.devices[client].faults, &self.devices[server].faults);
+        let tallies = [mine, theirs];
+        Ok(Measurement { faults, ..measurement(name, &plan, &tallies[client], &tallies[server]) })
     }
 
     fn connect(&mut self, plan: &Plan) -> Result<Flow> {
@@ -171,6 +192,15 @@ impl<'a> Session<'a> {
         let theirs = self.channel.exchange(&mine)?;
         Ok([mine, theirs])
     }
+}
+
+/// `drop=1` if both sides have the same faults, and otherwise each side's under its name.
+fn faults_of(client: &str, server: &str) -> String {
+    if client == server {
+        return client.into();
+    }
+    let sides = [("client", client), ("server", server)].into_iter().filter(|(_, faults)| !faults.is_empty());
+    sides.map(|(side, faults)| format!("{side} {}", printable(faults))).collect::<Vec<_>>().join(", ")
 }
 
 fn moved(before: &Counters, after: &Counters) -> BTreeMap<String, u64> {

@@ -10,12 +10,15 @@ use crate::results::{Measurement, Side};
 use crate::stats::Distribution;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Tally {
     /// Messages that completed here, or probes that were answered.
     pub sent: u64,
+    pub sent_bytes: u64,
     /// From the first post to the last completion.
     pub send_seconds: f64,
     pub received: u64,
+    pub received_bytes: u64,
     /// From the first arrival to the last.
     pub receive_seconds: f64,
     /// Probes that were never answered.
@@ -28,13 +31,17 @@ pub struct Tally {
     pub qp_counters: Vec<BTreeMap<String, u64>>,
 }
 
-/// Messages that got from one side to the other, and the seconds that they took.
-fn delivered(plan: &Plan, from: &Tally, to: &Tally) -> (u64, f64) {
+/// Messages that got from one side to the other, the seconds that they took, and their bytes.
+fn delivered(plan: &Plan, from: &Tally, to: &Tally) -> (u64, f64, u64) {
     if plan.is_reliable() || plan.test == Test::Latency {
-        return (from.sent, from.send_seconds);
+        return (from.sent, from.send_seconds, from.sent_bytes);
     }
     // A UC or UD completion says only that the message left.
-    (to.received.min(from.sent), from.send_seconds.max(to.receive_seconds))
+    (
+        to.received.min(from.sent),
+        from.send_seconds.max(to.receive_seconds),
+        to.received_bytes.min(from.sent_bytes),
+    )
 }
 
 pub fn measurement(name: String, plan: &Plan, client: &Tally, server: &Tally) -> Measurement {
@@ -42,7 +49,11 @@ pub fn measurement(name: String, plan: &Plan, client: &Tally, server: &Tally) ->
     let messages = directions[0].0.saturating_add(directions[1].0);
     let seconds = directions[0].1.max(directions[1].1);
     let rate = if seconds > 0.0 { messages as f64 / seconds } else { 0.0 };
-    let size = u64::from(plan.size);
+    let size = plan.sizes().mean();
+    let bytes_per_message = match plan.mix {
+        Some(_) => directions[0].2.saturating_add(directions[1].2) as f64 / messages.max(1) as f64,
+        None => size as f64,
+    };
     let side = |tally: &Tally| {
         Some(Side {
             counters: tally.counters.clone(),
@@ -55,7 +66,9 @@ pub fn measurement(name: String, plan: &Plan, client: &Tally, server: &Tally) ->
     Measurement {
         name,
         family: "adverb".into(),
+        op: plan.op.keyword(),
         size,
+        size_range: plan.sizes().range(),
         streams: plan.qps,
         messages,
         seconds,
@@ -65,7 +78,7 @@ pub fn measurement(name: String, plan: &Plan, client: &Tally, server: &Tally) ->
             .clone()
             .map(|distribution| distribution.percentiles)
             .unwrap_or_default(),
-        gbit_per_s: is_bandwidth.then_some(rate * size as f64 * 8e-9),
+        gbit_per_s: is_bandwidth.then_some(rate * bytes_per_message * 8e-9),
         messages_per_s: is_bandwidth.then_some(rate),
         lost: (!plan.is_reliable()).then_some(lost),
         verified_bytes: plan.verify.then_some(client.verified_bytes.saturating_add(server.verified_bytes)),

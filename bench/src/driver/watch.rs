@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 
 use super::rig::Rig;
 use crate::control::{Channel, NAP, await_readable};
+use crate::interrupt;
 
 /// Empty polls between looks at the clock.
 const SPINS: u32 = 128;
@@ -52,6 +53,15 @@ impl<'a> Watch<'a> {
     /// Tells the other side that this one has finished sending.
     pub fn finish(&mut self, sent: u64) -> Result<()> {
         self.channel.send(&sent)
+    }
+
+    /// Whether Ctrl-C on either side has asked for the measurement to end.
+    #[inline]
+    pub fn is_stopping(&mut self) -> Result<bool> {
+        if interrupt::is_raised() {
+            self.channel.check()?;
+        }
+        Ok(self.channel.is_stopping())
     }
 
     /// The loop found work.

@@ -1,6 +1,6 @@
 //! What stands around the charts: the machines, the settings and the tables of figures.
 
-use super::series::in_words;
+use super::series::{in_words, operation};
 use crate::page::units::{bit_rate, count, counted, number, size, time};
 use crate::page::{Facts, Table, facts, join};
 use crate::results::{Context, Host, Measurement};
@@ -50,13 +50,14 @@ fn host(host: &Host) -> Facts {
         ("host", host.hostname.clone()),
         ("kernel", host.kernel.clone()),
         ("CPU", join([host.cpu.clone(), cores.unwrap_or_default(), pinned.unwrap_or_default()])),
+        ("other load", host.other_load_cores.map(|cores| format!("{cores:.1} cores")).unwrap_or_default()),
         ("page size", if host.page_size > 0 { size(host.page_size) } else { String::new() }),
         ("NIC", nic.unwrap_or_default()),
     ]);
     let devices = host.devices.iter();
-    all.extend(
-        devices.map(|device| (device.name.clone(), join([device.description.clone(), device.pages.clone()]))),
-    );
+    all.extend(devices.map(|device| {
+        (device.name.clone(), join([device.description.clone(), device.pages.clone(), device.faults.clone()]))
+    }));
     all
 }
 
@@ -64,7 +65,9 @@ fn host(host: &Host) -> Facts {
 fn contender(result: &Measurement) -> String {
     let load = result.load_gbit_per_s.map(|load| format!("under {}", bit_rate(load)));
     let lost = result.lost.filter(|&lost| lost > 0).map(|lost| format!("{} lost", count(lost)));
-    let conditions = in_words((result.streams, result.mtu));
+    let wire = if result.name.ends_with(&result.wire) { String::new() } else { result.wire.clone() };
+    let conditions =
+        join([operation(result), wire, in_words(result.streams, result.mtu), result.faults.clone()]);
     join([result.name.clone(), conditions, load.unwrap_or_default(), lost.unwrap_or_default()])
 }
 
@@ -81,7 +84,7 @@ pub fn latency_table(results: &[Measurement]) -> Table {
         let [client, server] = cpu(result);
         Some([
             contender(result),
-            size(result.size),
+            result.sizes_in_words(),
             min,
             p50,
             p99,
@@ -116,7 +119,15 @@ pub fn bandwidth_table(results: &[Measurement]) -> Table {
             .flatten()
             .map(|side| number(side.cpu_s_per_gigabyte));
         let costs = costs.collect::<Vec<_>>().join(" + ");
-        Some([contender(result), size(result.size), number(result.gbit_per_s?), rate, client, server, costs])
+        Some([
+            contender(result),
+            result.sizes_in_words(),
+            number(result.gbit_per_s?),
+            rate,
+            client,
+            server,
+            costs,
+        ])
     });
     Table::new(["bandwidth", "size", "Gbit/s", "messages/s", "client CPU", "server CPU", "CPU s/GB"], 1, rows)
 }

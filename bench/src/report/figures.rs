@@ -1,11 +1,11 @@
 //! Which charts a report has, and what is in each.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use super::chart::{Curve, Curves, Figure, Mark, Plot, Row, Rows, Scale};
 use super::series::{Facet, facets};
 use crate::page::join;
-use crate::page::units::{number, size};
+use crate::page::units::number;
 use crate::results::{Document, Measurement};
 
 /// More sizes than this are a sweep, of which bars show only the ends.
@@ -25,6 +25,7 @@ pub struct Figures {
 #[derive(Clone, Copy)]
 enum Sizes {
     All,
+    /// The smallest, the largest, and each mix.
     Ends,
     Smallest,
 }
@@ -38,12 +39,14 @@ impl Figures {
             charts.iter().filter_map(|chart| chart(facets.first()?)).collect()
         };
         let mut figures = Self {
-            headline: of_first(&latency, &[|facet| latency_bars(facet, Sizes::Smallest)]),
+            headline: of_first(&latency, &[|facet| latency_bars(&facet.without_variants(), Sizes::Smallest)]),
             latency: latency.iter().filter_map(|facet| latency_bars(facet, Sizes::All)).collect(),
             bandwidth: bandwidth.iter().filter_map(|facet| bandwidth_bars(facet, Sizes::All)).collect(),
             cpu: of_first(&bandwidth, &[cpu_per_gigabyte]),
         };
-        figures.headline.extend(of_first(&bandwidth, &[|facet| bandwidth_bars(facet, Sizes::Ends)]));
+        figures
+            .headline
+            .extend(of_first(&bandwidth, &[|facet| bandwidth_bars(&facet.without_variants(), Sizes::Ends)]));
         figures.latency.extend(of_first(&latency, &[latency_boxes, latency_tail, latency_sweep]));
         figures.bandwidth.extend(of_first(&bandwidth, &[bandwidth_sweep, message_rate]));
         figures.cpu.extend(of_first(&latency, &[cpu_per_round_trip]));
@@ -63,31 +66,32 @@ fn latency_bars(facet: &Facet<'_>, sizes: Sizes) -> Option<Figure> {
 fn latency_boxes(facet: &Facet<'_>) -> Option<Figure> {
     let plot = facet.rows(Scale::Logarithmic, Sizes::Smallest, |result| {
         let rtt = result.rtt_ns?;
-        let [min, p25, median, p75, p99] =
-            [rtt.min?, rtt.p25?, rtt.p50, rtt.p75?, rtt.p99?].map(|ns| ns / NS_PER_US);
+        let (name, end) = rtt.p99.map(|p99| ("p99", p99)).or(rtt.max.map(|max| ("max", max)))?;
+        let [min, p25, median, p75, end] =
+            [rtt.min?, rtt.p25?, rtt.p50, rtt.p75?, end].map(|ns| ns / NS_PER_US);
         Some((
-            Mark::Box { whiskers: [min, p99], quartiles: [p25, p75], median },
-            format!("p99 {}", number(p99)),
+            Mark::Box { whiskers: [min, end], quartiles: [p25, p75], median },
+            format!("{name} {}", number(end)),
         ))
     });
     facet.figure(
         "latency-spread",
         "Spread of round trips",
-        "µs. Boxes are quartiles; whiskers go from the least to p99.",
+        "µs. Boxes are quartiles; whiskers go from the least to p99 or max.",
         plot,
     )
 }
 
 fn latency_tail(facet: &Facet<'_>) -> Option<Figure> {
-    let smallest = *facet.main_sizes().first()?;
+    let (smallest, words) = facet.main_sizes(Sizes::Smallest).pop_first()?;
     let plot = facet.curves(Scale::Nines, Scale::Logarithmic, |results| {
-        let at_size = results.iter().filter(|result| !result.sweep && result.size == smallest).take(1);
+        let at_size = results.iter().filter(|result| !result.sweep && size_key(result) == smallest).take(1);
         let tail = at_size
             .flat_map(|result| &result.percentiles)
             .filter(|(percent, _)| (50.0..100.0).contains(percent));
         tail.map(|(percent, ns)| (100.0 / (100.0 - percent), ns / NS_PER_US)).collect()
     });
-    let title = format!("Tail of round trips at {}", size(smallest));
+    let title = format!("Tail of round trips at {words}");
     facet.figure("latency-tail", &title, "µs by percentile; lower and flatter is better.", plot)
 }
 
@@ -163,20 +167,42 @@ fn spread(result: &Measurement, unit: f64) -> Option<[f64; 2]> {
     (result.repeats.len() > 1).then_some([repeats().reduce(f64::min)?, repeats().reduce(f64::max)?])
 }
 
+/// Orders mixes before single sizes: whether it is a single one, the size, and a mix's range.
+type SizeKey = (bool, u64, Option<[u64; 2]>);
+
+fn size_key(result: &Measurement) -> SizeKey {
+    (result.size_range.is_none(), result.size, result.size_range)
+}
+
 impl Facet<'_> {
+    fn without_variants(&self) -> Self {
+        let series = self.series.iter().filter(|series| !series.is_variant).cloned().collect();
+        Self { key: self.key.clone(), conditions: self.conditions.clone(), series }
+    }
+
     fn figure(&self, name: &str, title: &str, subtitle: &str, plot: Option<Plot>) -> Option<Figure> {
-        let conditions = self.conditions.to_lowercase().replace(',', "");
+        let key = self.key.to_lowercase().replace(',', "");
         Some(Figure {
-            name: [name].into_iter().chain(conditions.split_whitespace()).collect::<Vec<_>>().join("-"),
+            name: [name].into_iter().chain(key.split_whitespace()).collect::<Vec<_>>().join("-"),
             title: join([title.into(), self.conditions.clone()]),
             subtitle: subtitle.into(),
             plot: plot?,
         })
     }
 
-    fn main_sizes(&self) -> BTreeSet<u64> {
-        let results = self.series.iter().flat_map(|series| &series.results);
-        results.filter(|result| !result.sweep).map(|result| result.size).collect()
+    /// The sizes outside the sweeps, each with its heading.
+    fn main_sizes(&self, which: Sizes) -> BTreeMap<SizeKey, String> {
+        let results = self.series.iter().flat_map(|series| &series.results).filter(|result| !result.sweep);
+        let mut sizes =
+            BTreeMap::from_iter(results.map(|result| (size_key(result), result.sizes_in_words())));
+        let singles: Vec<_> = sizes.keys().copied().filter(|key| key.0).collect();
+        let smallest = singles.first().or(sizes.keys().next()).copied();
+        sizes.retain(|key, _| match which {
+            Sizes::All if singles.len() <= MAX_GROUPS => true,
+            Sizes::All | Sizes::Ends => !key.0 || [singles.first(), singles.last()].contains(&Some(key)),
+            Sizes::Smallest => smallest == Some(*key),
+        });
+        sizes
     }
 
     /// A group of rows for each size.
@@ -186,15 +212,9 @@ impl Facet<'_> {
         which: Sizes,
         mark: impl Fn(&Measurement) -> Option<(Mark, String)>,
     ) -> Option<Plot> {
-        let sizes = self.main_sizes();
-        let shown = sizes.iter().filter(|&bytes| match which {
-            Sizes::All if sizes.len() <= MAX_GROUPS => true,
-            Sizes::All | Sizes::Ends => [sizes.first(), sizes.last()].contains(&Some(bytes)),
-            Sizes::Smallest => sizes.first() == Some(bytes),
-        });
-        let groups = shown.map(|&bytes| {
+        let groups = self.main_sizes(which).into_iter().map(|(key, heading)| {
             let rows = self.series.iter().flat_map(|series| {
-                let marks = series.results.iter().filter(|result| !result.sweep && result.size == bytes);
+                let marks = series.results.iter().filter(|result| !result.sweep && size_key(result) == key);
                 (marks.filter_map(|result| mark(result))).map(|(mark, value)| Row {
                     label: series.label.clone(),
                     look: series.look,
@@ -202,7 +222,7 @@ impl Facet<'_> {
                     value,
                 })
             });
-            (size(bytes), rows.collect::<Vec<_>>())
+            (heading, rows.collect::<Vec<_>>())
         });
         let groups: Vec<_> = groups.filter(|(_, rows)| !rows.is_empty()).collect();
         (!groups.is_empty()).then_some(Plot::Rows(Rows { scale, groups }))
@@ -210,21 +230,24 @@ impl Facet<'_> {
 
     fn sweep(&self, y: Scale, value: fn(&Measurement) -> Option<f64>) -> Option<Plot> {
         self.curves(Scale::Sizes, y, |results| {
-            let mut points: Vec<_> =
-                results.iter().filter_map(|result| Some((result.size as f64, value(result)?))).collect();
+            let mut points: Vec<_> = results
+                .iter()
+                .filter(|result| result.size_range.is_none())
+                .filter_map(|result| Some((result.size as f64, value(result)?)))
+                .collect();
             points.dedup_by_key(|point| point.0);
             points
         })
     }
 
-    /// A curve for each series that has two points or more.
+    /// A curve for each series that has two points or more. Variants would crowd it.
     fn curves(
         &self,
         x: Scale,
         y: Scale,
         points: impl Fn(&[&Measurement]) -> Vec<(f64, f64)>,
     ) -> Option<Plot> {
-        let curves = (self.series.iter()).map(|series| Curve {
+        let curves = self.series.iter().filter(|series| !series.is_variant).map(|series| Curve {
             label: series.label.clone(),
             look: series.look,
             points: points(&series.results),

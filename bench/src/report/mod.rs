@@ -1,16 +1,19 @@
 //! `adverb report`: saved results as a web page, as SVG and as CSV.
 //!
-//! `stored` opens runs and `series` sorts them. `figures` and `timeline` choose the charts, `chart` draws them, and
-//! `sheet` puts them on the page with their `context`.
+//! `stored` opens runs and `series` sorts them. `figures`, `timeline` and `trace` choose the charts, `chart` draws
+//! them, and `sheet` puts them on the page with their `context` and `differences`.
 
 mod chart;
 mod context;
+mod differences;
 mod figures;
+mod samples;
 mod series;
 mod sheet;
 mod spreadsheet;
 mod stored;
 mod timeline;
+mod trace;
 
 use std::fs;
 use std::path::PathBuf;
@@ -18,6 +21,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use self::sheet::Sheet;
+use self::stored::Stored;
 use crate::results::Document;
 use crate::usage::Usage;
 
@@ -30,7 +34,7 @@ const MAX_RUNS: usize = 8;
     after_help = "Example:\n  adverb report before/results.json after/results.json --svg --csv --out plots"
 )]
 pub struct Args {
-    /// What compare wrote, or what lat or bw printed with --json
+    /// What compare wrote, what lat, bw or xskrtt printed with --json, or the file of lat --samples
     #[arg(required = true, value_name = "RESULTS")]
     files: Vec<PathBuf>,
     /// The folder for report.html and the other files
@@ -55,21 +59,21 @@ pub fn run(args: Args) -> Result<()> {
         Usage(format!("give one --label for each file: {files}, not {labels}"))
     );
     let mut runs = args.files.iter().map(|path| stored::open(path)).collect::<Result<Vec<_>>>()?;
-    for (index, Document { context, .. }) in runs.iter_mut().enumerate() {
+    for (index, Stored { document: Document { context, .. }, .. }) in runs.iter_mut().enumerate() {
         if let Some(label) = args.labels.get(index) {
             context.label.clone_from(label);
-        } else if context.label.is_empty() && files > 1 {
+        } else if context.label.is_empty() && (files > 1 || context.started.is_empty()) {
             context.label = stored::name(&args.files[index]);
         }
     }
 
-    let mut outputs = vec![("report.html".to_owned(), html(&runs)?.into_bytes())];
+    let sheet = Sheet::new(&runs)?;
+    let mut outputs = vec![("report.html".to_owned(), sheet.html()?.into_bytes())];
     if args.svg {
-        outputs
-            .extend(Sheet::new(&runs)?.drawings()?.into_iter().map(|(name, svg)| (name, svg.into_bytes())));
+        outputs.extend(sheet.drawings()?.into_iter().map(|(name, svg)| (name, svg.into_bytes())));
     }
     if args.csv {
-        outputs.push(("results.csv".into(), spreadsheet::csv(&runs)?));
+        outputs.push(("results.csv".into(), spreadsheet::csv(runs.iter().map(|run| &run.document))?));
     }
     fs::create_dir_all(&args.out)
         .with_context(|| format!("cannot create the folder {}", args.out.display()))?;
@@ -81,7 +85,7 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// The self-contained page for one run, or for several side by side.
-pub fn html(runs: &[Document]) -> Result<String> {
-    Sheet::new(runs)?.html()
+/// The self-contained page for one run.
+pub fn html(run: &Document) -> Result<String> {
+    Sheet::new(&[run.clone().into()])?.html()
 }

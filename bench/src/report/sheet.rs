@@ -7,53 +7,63 @@ use serde::Deserialize;
 use super::chart::{Figure, svg};
 use super::figures::Figures;
 use super::series::letter;
-use super::{context, timeline};
+use super::stored::Stored;
+use super::{context, differences, timeline};
 use crate::page::{self, Body};
-use crate::results::Document;
+use crate::results::{Document, Skipped};
 use crate::xskrtt;
 
 /// Flows and handshakes of a capture that the page shows.
 const TOP: usize = 4;
 
-pub struct Sheet<'a> {
-    runs: Vec<Run<'a>>,
+pub struct Sheet {
+    runs: Vec<Run>,
     figures: Figures,
+    differences: page::Facts,
 }
 
-struct Run<'a> {
-    document: &'a Document,
+struct Run {
+    document: Document,
     /// `A: `, or nothing if it is the only run.
     prefix: String,
     xskrtt: Option<xskrtt::summary::Summary>,
     timeline: Option<Figure>,
+    traces: Vec<Figure>,
     capture: Option<adverb_analyze::Summary>,
 }
 
-impl<'a> Sheet<'a> {
-    pub fn new(documents: &'a [Document]) -> Result<Self> {
-        let runs = documents.iter().enumerate().map(|(index, document)| {
-            let context = &document.context;
-            let damaged = |part| format!("the {part} in run {} is damaged", letter(index));
-            let xskrtt = context.xskrtt.as_ref().map(Deserialize::deserialize).transpose();
-            let xskrtt = xskrtt.with_context(|| damaged("xskrtt summary"))?;
-            let capture = context.capture.as_ref().map(Deserialize::deserialize).transpose();
-            let (prefix, name) = match documents.len() {
-                1 => (String::new(), "xskrtt".into()),
-                _ => {
-                    (format!("{}: ", letter(index)), format!("xskrtt-{}", letter(index).to_ascii_lowercase()))
-                }
-            };
-            let title = format!("{prefix}One AF_XDP round trip");
-            let timeline = xskrtt.as_ref().and_then(|summary| timeline::figure(summary, name, title));
-            Ok(Run {
-                document,
-                prefix,
-                xskrtt,
-                timeline,
-                capture: capture.with_context(|| damaged("capture summary"))?,
-            })
-        });
-        Ok(Self { runs: runs.collect::<Result<_>>()?, figures: Figures::of(documents) })
+impl Sheet {
+    pub fn new(stored: &[Stored]) -> Result<Self> {
+        let documents: Vec<_> =
+            stored.iter().map(|run| without_unfounded_percentiles(&run.document)).collect();
+        let (figures, differences) = (Figures::of(&documents), differences::between(&documents));
+        let runs = documents.into_iter().zip(stored).enumerate().map(
+            |(index, (document, Stored { traces, .. }))| {
+                let context = &document.context;
+                let damaged = |part| format!("the {part} in run {} is damaged", letter(index));
+                let xskrtt = context.xskrtt.as_ref().map(Deserialize::deserialize).transpose();
+                let xskrtt = xskrtt.with_context(|| damaged("xskrtt summary"))?;
+                let capture = context.capture.as_ref().map(Deserialize::deserialize).transpose();
+                let capture = capture.with_context(|| damaged("capture summary"))?;
+                let (prefix, suffix) = match stored.len() {
+                    1 => (String::new(), String::new()),
+                    _ => (format!("{}: ", letter(index)), format!("-{}", letter(index).to_ascii_lowercase())),
+                };
+                let title = format!("{prefix}One AF_XDP round trip");
+                let timeline = xskrtt
+                    .as_ref()
+                    .and_then(|summary| timeline::figure(summary, format!("xskrtt{suffix}"), title));
+                let traces = (1..)
+                    .zip(traces)
+                    .map(|(at, trace)| trace.figure(format!("over-time{suffix}-{at}"), &prefix));
+                Ok(Run { traces: traces.collect(), document, prefix, xskrtt, timeline, capture })
+            },
+        );
+        Ok(Self { runs: runs.collect::<Result<_>>()?, figures, differences })
+    }
+
+    fn traces(&self) -> impl Iterator<Item = &Figure> {
+        self.runs.iter().flat_map(|run| &run.traces)
     }
 
     fn provenance(&self) -> Vec<String> {
@@ -64,11 +74,17 @@ impl<'a> Sheet<'a> {
     pub fn drawings(&self) -> Result<Vec<(String, String)>> {
         let Figures { headline, latency, bandwidth, cpu } = &self.figures;
         let timelines = self.runs.iter().filter_map(|run| run.timeline.as_ref());
-        let single = latency.iter().chain(bandwidth).chain(cpu).chain(timelines);
+        let single = latency.iter().chain(bandwidth).chain(cpu).chain(timelines).chain(self.traces());
         let all = single
             .map(|figure| (figure.name.as_str(), vec![figure]))
             .chain([("headline", headline.iter().collect())]);
-        let footer = self.provenance();
+        let mut footer = self.provenance();
+        if !self.differences.is_empty() {
+            footer.push(format!(
+                "They differ in: {}",
+                page::join(self.differences.iter().map(|fact| fact.0.clone()))
+            ));
+        }
         (all.filter(|(_, figures)| !figures.is_empty()))
             .map(|(name, figures)| Ok((format!("{name}.svg"), svg(&figures, &footer)?)))
             .collect()
@@ -76,7 +92,9 @@ impl<'a> Sheet<'a> {
 
     pub fn html(&self) -> Result<String> {
         let sections = [
+            ("differences", "What differs", self.differences()),
             ("latency", "Latency", grid(&self.figures.latency)?),
+            ("over-time", "Over time", grid(self.traces())?),
             ("bandwidth", "Bandwidth", grid(&self.figures.bandwidth)?),
             ("cpu", "CPU cost", grid(&self.figures.cpu)?),
             ("xskrtt", "Inside a round trip", self.each(Run::xskrtt)?),
@@ -97,8 +115,18 @@ impl<'a> Sheet<'a> {
         Ok(page::document("adverb report", &content))
     }
 
+    fn differences(&self) -> Markup {
+        html! {
+            @if !self.differences.is_empty() {
+                .card { (Body::Facts(self.differences.clone())) }
+            } @else if self.runs.len() > 1 {
+                p { "The runs agree in all that was recorded of their set-up." }
+            }
+        }
+    }
+
     /// What each run has to show, under its name if there are several.
-    fn each(&self, part: impl Fn(&Run<'a>) -> Result<Markup>) -> Result<Markup> {
+    fn each(&self, part: impl Fn(&Run) -> Result<Markup>) -> Result<Markup> {
         Ok(html! {
             @for run in &self.runs {
                 @let body = part(run)?;
@@ -109,7 +137,7 @@ impl<'a> Sheet<'a> {
     }
 }
 
-impl Run<'_> {
+impl Run {
     fn xskrtt(&self) -> Result<Markup> {
         let Some(summary) = &self.xskrtt else { return Ok(html! {}) };
         let counts = summary.counts;
@@ -135,8 +163,8 @@ impl Run<'_> {
     }
 
     fn skipped(&self) -> Markup {
-        let skipped = &self.document.context.skipped;
-        html! { @if !skipped.is_empty() { ul { @for test in skipped { li { b { (test.name) } ": " (test.reason) } } } } }
+        let lines = Skipped::lines(&self.document.context.skipped);
+        html! { @if !lines.is_empty() { (Body::List(lines)) } }
     }
 
     fn set_up(&self) -> Markup {
@@ -151,7 +179,18 @@ impl Run<'_> {
     }
 }
 
-fn grid(figures: &[Figure]) -> Result<Markup> {
+/// A stored result may hold percentiles that the samples of its repeats cannot carry.
+fn without_unfounded_percentiles(document: &Document) -> Document {
+    let mut document = document.clone();
+    for result in document.results.iter_mut().filter(|result| result.messages > 0) {
+        let samples = result.messages / result.repeats.len().max(1) as u64;
+        result.rtt_ns = result.rtt_ns.map(|rtt| rtt.carried_by(samples));
+    }
+    document
+}
+
+fn grid<'a>(figures: impl IntoIterator<Item = &'a Figure>) -> Result<Markup> {
+    let figures = Vec::from_iter(figures);
     Ok(html! { @if !figures.is_empty() { .grid { @for each in figures { (figure(each)?) } } } })
 }
 

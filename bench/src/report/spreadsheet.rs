@@ -42,9 +42,14 @@ const COLUMNS: &[Column] = &[
     ("server_cpu_percent", |result| shown(result.server.as_ref()?.cpu_percent)),
     ("server_cpu_ns_per_message", |result| shown(result.server.as_ref()?.cpu_ns_per_message)),
     ("server_cpu_s_per_gigabyte", |result| shown(result.server.as_ref()?.cpu_s_per_gigabyte)),
+    ("op", |result| Some(text(&result.op))),
+    ("wire", |result| Some(text(&result.wire))),
+    ("faults", |result| Some(text(&result.faults))),
+    ("size_min", |result| shown(result.size_range?[0])),
+    ("size_max", |result| shown(result.size_range?[1])),
 ];
 
-pub fn csv(runs: &[Document]) -> Result<Vec<u8>> {
+pub fn csv<'a>(runs: impl IntoIterator<Item = &'a Document>) -> Result<Vec<u8>> {
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(["run"].into_iter().chain(COLUMNS.iter().map(|column| column.0)))?;
     for run in runs {

@@ -5,6 +5,7 @@ use plotters::style::RGBColor;
 use super::chart::{Figure, Look, Mark, Plot, Row, Rows, Scale};
 use crate::page::Table;
 use crate::page::units::{count, number, time};
+use crate::results::carries;
 use crate::xskrtt::summary::{Basis, Summary};
 
 const WHOLE: RGBColor = RGBColor(0x4a, 0x53, 0x61);
@@ -32,7 +33,7 @@ pub fn figure(summary: &Summary, name: String, title: String) -> Option<Figure> 
         Some(Row {
             // SVG drops leading spaces, but not those that forbid a line break.
             label: format!("{}{name}\u{a0}\u{a0}\u{a0}", "\u{a0}".repeat(2 * depth)),
-            look: Look { colour, run: 0 },
+            look: Look { colour, is_pale: false },
             mark: Mark::Span([start, start + length]),
             value: format!("{} {}", number(length), if basis == Basis::Hardware { "hw" } else { "sw" }),
         })
@@ -44,7 +45,11 @@ pub fn figure(summary: &Summary, name: String, title: String) -> Option<Figure> 
 
 pub fn table(summary: &Summary) -> Table {
     let rows = summary.figures.iter().map(|figure| {
-        let [p50, p99] = figure.ns.map(|ns| [ns.p50, ns.p99].map(|ns| time(ns as f64))).unwrap_or_default();
+        let [p50, p99] = [
+            figure.ns.map(|ns| ns.p50),
+            figure.ns.and_then(|ns| ns.p99).filter(|_| carries(figure.samples, 99.0)),
+        ]
+        .map(|ns| ns.map(|ns| time(ns as f64)).unwrap_or_default());
         [figure.name.clone(), figure.basis.to_string(), p50, p99, count(figure.samples)]
     });
     Table::new(["figure", "timestamps", "median", "p99", "probes"], 2, rows)

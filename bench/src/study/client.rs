@@ -1,10 +1,13 @@
 //! The client's side of a study: it sets the stage, and runs the trials in interleaved repeats.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Instant;
 
+use adverb::DeviceKind;
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use super::load::{self, OtherLoad};
 use super::merge::merge;
 use super::network::{CLIENT_ADDRESS, SERVER_ADDRESS, Veth};
 use super::partner::Partner;
@@ -12,7 +15,7 @@ use super::progress::Progress;
 use super::site::{Setup, Site};
 use super::trial::{Contender, Length, Link, Pace, Tool, Trial};
 use super::{COMMAND, parts, tools};
-use crate::control::Channel;
+use crate::control::{Channel, printable};
 use crate::host;
 use crate::results::{Context, DeviceUsed, Host, Measurement};
 
@@ -34,23 +37,37 @@ pub struct Study {
     partner: Option<Partner>,
     /// Or why there is none.
     veth: Result<Veth, String>,
+    has_hardware: bool,
+    load: OtherLoad,
+    next_pause: Instant,
 }
 
 impl Study {
     /// Both sides on this host: on a veth pair if that can be had, and otherwise on loopback.
     pub fn local(setup: Setup, [client_cpu, server_cpu]: [u32; 2]) -> Result<Self> {
+        // Before the namespaces, from which hardware may be hidden.
+        let has_hardware = has_hardware()?;
         let veth = match setup.needs_host_network() {
-            true => Err("-d names a device that is not on one".into()),
-            false => Veth::create(Trial::JUMBO_MTU).map_err(|error| error.to_string()),
+            true => Err("-d names a device of this host's own network".into()),
+            false => Veth::create(Trial::STANDARD_MTU).map_err(|error| error.to_string()),
         };
         let (local, peer, path) = match veth {
             Ok(_) => (CLIENT_ADDRESS, SERVER_ADDRESS, "a veth pair between two namespaces"),
             Err(_) => (Ipv4Addr::LOCALHOST.into(), IpAddr::from([127, 0, 0, 2]), "loopback"),
         };
-        let site = Site { setup, local, peer, server_cpu, id: fastrand::u32(..), isolated: veth.is_ok() };
+        let server_namespace = veth.as_ref().ok().map(|veth| veth.server_end.path());
+        let site = Site {
+            setup,
+            local,
+            peer,
+            server_cpu,
+            id: fastrand::u32(..),
+            isolated: veth.is_ok(),
+            server_namespace,
+        };
         host::pin(client_cpu)?;
-        let (partner, channel) = Partner::start(&site, veth.as_ref().ok().map(|veth| &veth.server_end))?;
-        Self::meet(site, client_cpu, channel, Some(partner), veth, path)
+        let (partner, channel) = Partner::start(&site)?;
+        Self::meet(site, client_cpu, channel, Some(partner), veth, path, has_hardware)
     }
 
     /// With the server that waits at one of `addresses`.
@@ -58,9 +75,17 @@ impl Study {
         host::pin(cpu)?;
         let channel = Channel::connect(addresses, COMMAND)?;
         let (local, peer) = (channel.local_address()?.ip(), channel.peer_address()?.ip());
-        let site = Site { setup, local, peer, server_cpu: 0, id: 0, isolated: false };
+        let site = Site { setup, local, peer, server_cpu: 0, id: 0, isolated: false, server_namespace: None };
         let veth = Err("the server is on another host".into());
-        Self::meet(site, cpu, channel, None, veth, &format!("the network from {local} to {peer}"))
+        Self::meet(
+            site,
+            cpu,
+            channel,
+            None,
+            veth,
+            &format!("the network from {local} to {peer}"),
+            has_hardware()?,
+        )
     }
 
     fn meet(
@@ -70,6 +95,7 @@ impl Study {
         partner: Option<Partner>,
         veth: Result<Veth, String>,
         path: &str,
+        has_hardware: bool,
     ) -> Result<Self> {
         let (server, server_boot): (Host, String) = channel.receive()?;
         let on_one_host = partner.is_some() || !server_boot.is_empty() && server_boot == host::boot_id();
@@ -81,12 +107,21 @@ impl Study {
         let notes = cautions.iter().filter(|caution| caution.0).map(|caution| caution.1.into()).collect();
         let context = host::context("", host::describe(site.local, Some(cpu)), server);
         let context = Context { path: path.into(), notes, clock: Some(host::clock()), ..context };
-        Ok(Self { context, site, channel, partner, veth })
+        Ok(Self {
+            context,
+            site,
+            channel,
+            partner,
+            veth,
+            has_hardware,
+            load: OtherLoad::default(),
+            next_pause: Instant::now(),
+        })
     }
 
     /// Why the two sides are not joined by a veth pair of our own, if they are not.
-    pub fn lacks_veth(&self) -> Option<&str> {
-        self.veth.as_ref().err().map(String::as_str)
+    pub fn lacks_veth(&self) -> Option<String> {
+        self.veth.as_ref().err().map(|why| format!("on one host this needs a veth pair, and {why}"))
     }
 
     /// Why `contender` need not even try.
@@ -96,9 +131,8 @@ impl Study {
             _ if !contender.uses_network() && !is_local => {
                 Some("shared memory joins only one host's processes".into())
             }
-            (Some(Link::Xdp), Err(why)) if is_local => {
-                Some(format!("on one host it needs a veth pair, and {why}"))
-            }
+            (Some(Link::Xdp), Err(_)) if is_local => self.lacks_veth(),
+            (Some(Link::Verbs), _) if !self.has_hardware => Some("this host has no RDMA hardware".into()),
             (Some(Link::Verbs), Ok(_)) => {
                 Some("name an RDMA device with -d verbs:DEVICE to include it".into())
             }
@@ -119,9 +153,12 @@ impl Study {
             for (index, (trial, run)) in trials.iter().zip(&mut runs).enumerate() {
                 let Ok(earlier) = run else { continue };
                 progress.show(repeat, index, trial);
-                match self.repeat(trial, seconds, earlier.last())? {
+                if Instant::now() >= self.next_pause {
+                    self.pause();
+                }
+                match self.repeat(trial, seconds.max(trial.network.least_seconds()), earlier.last())? {
                     Ok(figures) => earlier.push(figures),
-                    Err(error) => *run = Err(format!("{error:#}")),
+                    Err(error) => *run = Err(self.reason(&error)),
                 }
             }
         }
@@ -130,6 +167,19 @@ impl Study {
             .zip(runs)
             .map(|(trial, run)| run.map(|repeats| trial.label(merge(&repeats))))
             .collect())
+    }
+
+    /// Lets both sides see what else their machines are doing.
+    fn pause(&mut self) {
+        self.load.watch(|| std::thread::sleep(load::PAUSE));
+        self.next_pause = Instant::now() + load::INTERVAL;
+    }
+
+    /// An error as one line. On one host it does not matter which side met it.
+    fn reason(&self, error: &anyhow::Error) -> String {
+        let reason = printable(&format!("{error:#}"));
+        let plain = reason.strip_prefix("the server failed: ").filter(|_| self.partner.is_some());
+        plain.unwrap_or(&reason).into()
     }
 
     /// A tool that takes a count instead of a time gets what fitted its last run, or at first a short pilot run.
@@ -171,7 +221,7 @@ impl Study {
         let length = Length { seconds: 1.0, count: 1 };
         let outcome =
             self.step(&trial, length, |site, channel| parts::capture(Link::Udp, size, site, channel))?;
-        Ok(outcome.map_err(|error| format!("{error:#}")))
+        Ok(outcome.map_err(|error| self.reason(&error)))
     }
 
     /// What `adverb xskrtt --json` prints for `probes` probes.
@@ -184,7 +234,7 @@ impl Study {
         let outcome = self.step(&trial, length, |site, channel| {
             Ok(serde_json::from_str(&tools::run(Tool::Xskrtt, &trial, length, site, channel)?.client)?)
         })?;
-        Ok(outcome.map_err(|error| format!("{error:#}")))
+        Ok(outcome.map_err(|error| self.reason(&error)))
     }
 
     /// Has the server play its part in `trial` while `lead` plays ours. The outer error ends the study.
@@ -195,7 +245,7 @@ impl Study {
         lead: impl FnOnce(&Site, &mut Channel) -> Result<T>,
     ) -> Result<Result<T>> {
         if let Ok(veth) = &mut self.veth {
-            veth.set_mtu(trial.mtu)?;
+            veth.set(trial.mtu, trial.network, &self.site.setup)?;
         }
         let site = if trial.contender.uses_network() { self.site.clone() } else { self.site.on_loopback() };
         self.channel.send(&Some((trial, length)))?;
@@ -204,9 +254,34 @@ impl Study {
 
     /// Dismisses the server.
     pub fn end(mut self) -> Result<Context> {
+        self.pause();
         self.channel.send(&None::<()>)?;
+        self.context.client.other_load_cores = self.load.cores();
+        let mut hosts = vec![("this host", &self.context.client)];
+        if !self.context.notes.iter().any(|note| note == NEVER_LEFT_THE_HOST) {
+            // The study is whole without it.
+            self.context.server.other_load_cores = self.channel.receive().unwrap_or_default();
+            hosts = vec![("the client", &self.context.client), ("the server", &self.context.server)];
+        }
+        let notes: Vec<_> = hosts.into_iter().filter_map(|(name, host)| note_on_load(name, host)).collect();
+        self.context.notes.splice(..0, notes);
         Ok(self.context)
     }
+}
+
+fn has_hardware() -> Result<bool> {
+    Ok(adverb::list_devices()?.iter().any(|device| device.info.kind == DeviceKind::Verbs))
+}
+
+fn note_on_load(name: &str, host: &Host) -> Option<String> {
+    /// An idle machine stays well below, and a tick more or less in two pauses is 0.05.
+    const NOTABLE_CORES: f64 = 0.2;
+    let cores = host.other_load_cores.filter(|&cores| cores >= NOTABLE_CORES)?;
+    Some(format!(
+        "Other load kept {cores:.1} of the {} cores of {name} busy. That can slow any contender, and most of all \
+         those that spin, so measure again on a quiet machine.",
+        host.cores
+    ))
 }
 
 fn record(host: &mut Host, device: DeviceUsed) {

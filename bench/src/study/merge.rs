@@ -6,7 +6,10 @@ use crate::stats::median;
 /// Counts and times are summed. Every other figure is the median over the repeats.
 pub fn merge(repeats: &[Measurement]) -> Measurement {
     let middle = |figure: &dyn Fn(&Measurement) -> Option<f64>| median(repeats.iter().filter_map(figure));
-    let rtt = |figure: fn(Rtt) -> Option<f64>| middle(&|one| figure(one.rtt_ns?));
+    // Slow repeats have the fewest samples, so a percentile from the others alone would flatter.
+    let rtt = |figure: fn(Rtt) -> Option<f64>| {
+        median(repeats.iter().map(|one| figure(one.rtt_ns?)).collect::<Option<Vec<_>>>()?)
+    };
     let rtt_ns = rtt(|rtt| Some(rtt.p50)).map(|p50| Rtt {
         min: rtt(|rtt| rtt.min),
         p25: rtt(|rtt| rtt.p25),
@@ -18,23 +21,27 @@ pub fn merge(repeats: &[Measurement]) -> Measurement {
         mean: rtt(|rtt| rtt.mean),
         stddev: rtt(|rtt| rtt.stddev),
     });
-    // Each repeat has the first so many of the same percentiles.
-    let shared = repeats.iter().map(|one| one.percentiles.len()).min().unwrap_or(0);
-    let percentile =
-        |at: usize| Some((repeats[0].percentiles[at].0, middle(&|one| Some(one.percentiles[at].1))?));
+    let first = repeats.first().cloned().unwrap_or_default();
+    let percentile = |&(wanted, _): &(f64, f64)| {
+        let of = |one: &Measurement| Some(one.percentiles.iter().find(|pair| pair.0 == wanted)?.1);
+        Some((wanted, median(repeats.iter().map(of).collect::<Option<Vec<_>>>()?)?))
+    };
+    let mut wires: Vec<_> = repeats.iter().map(|one| one.wire.as_str()).collect();
+    wires.sort_unstable();
+    wires.dedup();
     Measurement {
-        mtu: repeats.first().and_then(|first| first.mtu),
+        wire: wires.join(" and "),
         messages: repeats.iter().map(|one| one.messages).fold(0, u64::saturating_add),
         seconds: repeats.iter().map(|one| one.seconds).sum(),
         rtt_ns,
-        percentiles: (0..shared).filter_map(percentile).collect(),
+        percentiles: first.percentiles.iter().filter_map(percentile).collect(),
         gbit_per_s: middle(&|one| one.gbit_per_s),
         messages_per_s: middle(&|one| one.messages_per_s),
         repeats: repeats.iter().filter_map(Measurement::headline).collect(),
         lost: repeats.iter().filter_map(|one| one.lost).reduce(u64::saturating_add),
         client: merge_sides(repeats.iter().filter_map(|one| one.client.as_ref()).collect()),
         server: merge_sides(repeats.iter().filter_map(|one| one.server.as_ref()).collect()),
-        ..Measurement::default()
+        ..first
     }
 }
 
@@ -58,7 +65,7 @@ mod tests {
     fn an_outlier_shows_in_the_spread_and_not_in_the_median() {
         let repeat = |p50, percentiles: &[(f64, f64)]| Measurement {
             messages: 10,
-            rtt_ns: Some(Rtt { p50, ..Rtt::default() }),
+            rtt_ns: Some(Rtt { p50, p99: percentiles.get(1).map(|pair| pair.1), ..Rtt::default() }),
             percentiles: percentiles.into(),
             ..Measurement::default()
         };

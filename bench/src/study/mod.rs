@@ -5,6 +5,7 @@
 //! a `partner` process on this one.
 
 mod client;
+mod load;
 mod merge;
 mod network;
 pub mod partner;
@@ -18,7 +19,7 @@ mod trial;
 
 pub use client::{Outcome, Study};
 pub use site::Setup;
-pub use trial::{Contender, Link, Pace, Tool, Trial, Waiting};
+pub use trial::{Contender, Link, MpiStep, MpiTransport, Network, Pace, Tool, Trial, Waiting};
 
 /// What the two sides of a study greet each other with.
 pub const COMMAND: &str = "compare --serve";

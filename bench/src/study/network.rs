@@ -1,14 +1,17 @@
 //! Two network namespaces on a veth pair. They have no names, so they vanish with the process, however it ends.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+
+use super::site::Setup;
+use super::trial::Network;
 
 pub const SERVER_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 pub const CLIENT_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
@@ -56,6 +59,8 @@ impl Namespace {
 pub struct Veth {
     pub server_end: Namespace,
     mtu: u32,
+    network: Network,
+    relay: Option<Relay>,
 }
 
 impl Veth {
@@ -70,24 +75,78 @@ impl Veth {
             end.run(|| ip(&format!("address add {address}/24 dev v0")).and_then(|()| ip("link set v0 up")))?;
         }
         client_end.enter()?;
-        Ok(Self { server_end, mtu })
+        Ok(Self { server_end, mtu, network: Network::Veth, relay: None })
     }
 
-    pub fn set_mtu(&mut self, mtu: u32) -> Result<()> {
-        if std::mem::replace(&mut self.mtu, mtu) == mtu {
+    /// Makes the pair what the next trial needs.
+    pub fn set(&mut self, mtu: u32, network: Network, setup: &Setup) -> Result<()> {
+        if self.mtu != mtu {
+            self.at_both_ends(|_| ip(&format!("link set v0 mtu {mtu}")))?;
+            self.mtu = mtu;
+        }
+        let before = std::mem::replace(&mut self.network, network);
+        if before == network {
             return Ok(());
         }
-        let change = || ip(&format!("link set v0 mtu {mtu}"));
-        change().and_then(|()| self.server_end.run(change))
+        self.relay = None;
+        if let Network::Lossy(_) = before {
+            self.at_both_ends(|_| run("nft", "nftables", "delete table ip loss"))?;
+        }
+        // With gso_max_segs 1 the kernel cuts each batch into packets, as it does for a NIC without offloads.
+        let segments = if network == Network::Veth { u16::MAX } else { 1 };
+        self.at_both_ends(|_| ip(&format!("link set v0 gso_max_segs {segments}")))?;
+        match network {
+            Network::Veth | Network::Segmented => Ok(()),
+            Network::Lossy(percent) => self.at_both_ends(|_| {
+                let chain = "add chain ip loss input { type filter hook input priority 0 ; }";
+                let rule =
+                    format!("add rule ip loss input iifname v0 numgen random mod 100 < {percent} drop");
+                run("nft", "nftables", &format!("add table ip loss ; {chain} ; {rule}"))
+            }),
+            Network::Long => self.start_relay("rate=400 delay=40000", setup),
+            Network::Reordering => self.start_relay("rate=400 delay=500 reorder=1", setup),
+        }
+    }
+
+    /// Runs `work` at each end, with the address of the other.
+    fn at_both_ends(&self, work: impl Fn(IpAddr) -> Result<()>) -> Result<()> {
+        work(SERVER_ADDRESS).and_then(|()| self.server_end.run(|| work(CLIENT_ADDRESS)))
+    }
+
+    /// Routes the two sides' traffic through bench/programs/relay.c. The routes vanish with it.
+    fn start_relay(&mut self, options: &str, setup: &Setup) -> Result<()> {
+        let near = Namespace::current()?;
+        let mut command = Command::new(setup.program("relay")?);
+        command.args([near.path(), self.server_end.path()]).args(options.split(' ')).stdout(Stdio::piped());
+        let relay = self.relay.insert(Relay(command.spawn().context("cannot start the relay")?));
+        let first_line = relay.0.stdout.take().and_then(|output| BufReader::new(output).lines().next());
+        ensure!(first_line.is_some(), "the relay did not start");
+        self.at_both_ends(|peer| {
+            ip("link set t0 up txqueuelen 10000").and_then(|()| ip(&format!("route add {peer} dev t0")))
+        })
+    }
+}
+
+struct Relay(Child);
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }
 
 fn ip(arguments: &str) -> Result<()> {
-    let output = Command::new("ip").args(arguments.split(' ')).output();
-    let output = output.context("cannot run `ip`, which is in the package iproute2")?;
+    run("ip", "iproute2", arguments)
+}
+
+fn run(program: &str, package: &str, arguments: &str) -> Result<()> {
+    let output = Command::new(program).args(arguments.split(' ')).output();
+    let output =
+        output.with_context(|| format!("cannot run `{program}`, which is in the package {package}"))?;
     ensure!(
         output.status.success(),
-        "`ip {arguments}` failed: {}",
+        "`{program} {arguments}` failed: {}",
         String::from_utf8_lossy(&output.stderr).trim()
     );
     Ok(())

@@ -38,7 +38,15 @@ pub fn run(args: Args) -> Result<()> {
         host::pin(cpu)?;
         let namespace = namespace.as_deref().map(Namespace::open).transpose()?;
         let setup = Setup { devices: device, programs };
-        let site = Site { setup, local, peer, server_cpu: cpu, id, isolated: namespace.is_some() };
+        let site = Site {
+            setup,
+            local,
+            peer,
+            server_cpu: cpu,
+            id,
+            isolated: namespace.is_some(),
+            server_namespace: None,
+        };
         server::serve(channel, &site, namespace.as_ref(), |_, _| {})
     });
     // The client shares our terminal, and has said why it ended.
@@ -52,7 +60,7 @@ pub(super) struct Partner(Child);
 
 impl Partner {
     /// Starts the other side of the client's `site`.
-    pub fn start(site: &Site, namespace: Option<&Namespace>) -> Result<(Self, Channel)> {
+    pub fn start(site: &Site) -> Result<(Self, Channel)> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
         let ours = TcpStream::connect(listener.local_addr()?).context("cannot connect on loopback")?;
         let (theirs, from) = listener.accept()?;
@@ -65,8 +73,8 @@ impl Partner {
         if let Some(folder) = &site.setup.programs {
             command.arg("--programs").arg(folder);
         }
-        if let Some(namespace) = namespace {
-            command.arg("--namespace").arg(namespace.path());
+        if let Some(namespace) = &site.server_namespace {
+            command.arg("--namespace").arg(namespace);
         }
         // In a group of its own it learns of Ctrl-C from the client, and so only once.
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).process_group(0);

@@ -20,8 +20,14 @@ pub fn lead(
     let figures = match (trial.contender, trial.test) {
         (Contender::Adverb(link), _) => {
             let plan = Plan::new(trial.test, trial.op, trial.size, Extent::Seconds(length.seconds));
-            let plan = Plan { qps: trial.streams, warmup_seconds: length.warmup_seconds(), ..plan };
-            let (figures, devices) = drive(&site.open(link)?, &plan, channel)?;
+            let plan = Plan {
+                qps: trial.streams,
+                warmup_seconds: length.warmup_seconds(),
+                events: trial.sleeps,
+                ..plan
+            };
+            let (figures, devices) =
+                drive(&site.device_name(link), &plan.with_sizes(trial.sizes()), channel)?;
             return Ok((figures, Some(devices)));
         }
         (Contender::Tool(tool), _) => tools::measure(tool, trial, length, site, channel)?,
@@ -36,7 +42,11 @@ pub fn follow(trial: &Trial, length: Length, site: &Site, channel: &mut Channel)
     trial.validate(length)?;
     match (trial.contender, trial.test) {
         (Contender::Adverb(link), _) => {
-            Session::start(&site.open(link)?, channel)?.serve()?.context("the client has no plan").map(drop)
+            let name = site.device_name(link);
+            Session::start(&Device::open(&name)?, &name, channel)?
+                .serve()?
+                .context("the client has no plan")
+                .map(drop)
         }
         (Contender::Tool(tool), _) => tools::serve(tool, trial, length, site, channel),
         (_, Test::Latency) => sockets::echo(trial, site, channel),
@@ -48,14 +58,14 @@ pub fn follow(trial: &Trial, length: Length, site: &Site, channel: &mut Channel)
 pub fn capture(link: Link, size: u32, site: &Site, channel: &mut Channel) -> Result<serde_json::Value> {
     const MESSAGES: u64 = 200;
     let file = tempfile::NamedTempFile::new().context("cannot create a file for the capture")?;
-    let device = Device::open(&format!("{},pcap={}", site.device_name(link), file.path().display()))?;
+    let name = format!("{},pcap={}", site.device_name(link), file.path().display());
     let plan = Plan::new(Test::Bandwidth, Operation::Send, size, Extent::Iterations(MESSAGES));
-    drive(&device, &Plan { warmup_seconds: 0.0, ..plan }, channel)?;
-    drop(device);
+    drive(&name, &Plan { warmup_seconds: 0.0, ..plan }, channel)?;
     Ok(serde_json::to_value(adverb_analyze::analyze_file(file.path())?)?)
 }
 
-fn drive(device: &Device, plan: &Plan, channel: &mut Channel) -> Result<(Measurement, [DeviceUsed; 2])> {
-    let mut session = Session::start(device, channel)?;
+fn drive(name: &str, plan: &Plan, channel: &mut Channel) -> Result<(Measurement, [DeviceUsed; 2])> {
+    let device = Device::open(name)?;
+    let mut session = Session::start(&device, name, channel)?;
     Ok((session.measure(plan, &mut Samples::default())?, session.devices))
 }

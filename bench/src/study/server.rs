@@ -4,6 +4,7 @@ use std::net::TcpListener;
 
 use anyhow::Result;
 
+use super::load::OtherLoad;
 use super::network::Namespace;
 use super::parts;
 use super::site::Site;
@@ -19,7 +20,7 @@ pub fn listen(listener: &TcpListener, setup: Setup, cpu: u32) -> Result<()> {
     let mut channel = Channel::accept(listener, COMMAND)?;
     let (local, peer) = (channel.local_address()?.ip(), channel.peer_address()?.ip());
     eprintln!("Serving {peer}");
-    let site = Site { setup, local, peer, server_cpu: cpu, id: 0, isolated: false };
+    let site = Site { setup, local, peer, server_cpu: cpu, id: 0, isolated: false, server_namespace: None };
     let mut told = Vec::new();
     let on_failure = |trial: &Trial, error| {
         if !told.contains(&trial.contender) {
@@ -40,7 +41,8 @@ pub(super) fn serve(
     let describe = || Ok(host::describe(site.local, Some(site.server_cpu)));
     let description = namespace.map_or_else(describe, |namespace| namespace.run(describe))?;
     channel.send(&(description, host::boot_id()))?;
-    while let Some((trial, length)) = channel.receive::<Option<(Trial, Length)>>()? {
+    let mut load = OtherLoad::default();
+    while let Some((trial, length)) = load.watch(|| channel.receive::<Option<(Trial, Length)>>())? {
         let outcome = channel.step(|channel| match namespace {
             _ if !trial.contender.uses_network() => {
                 parts::follow(&trial, length, &site.on_loopback(), channel)
@@ -50,5 +52,7 @@ pub(super) fn serve(
         })?;
         outcome.unwrap_or_else(|error| on_failure(&trial, error));
     }
+    // The client need not stay to hear it.
+    let _ = channel.send(&load.cores());
     Ok(())
 }

@@ -16,7 +16,7 @@ use crate::usage::Usage;
 pub struct Setup {
     /// Device names, in which the part after the kind may be left out.
     pub devices: Vec<String>,
-    /// The folder with `floor`, `latency` and `bandwidth`.
+    /// The folder with the programs that bench/targets builds.
     pub programs: Option<PathBuf>,
 }
 
@@ -40,6 +40,21 @@ impl Setup {
         Ok(if links.is_empty() { Link::value_variants().into() } else { links })
     }
 
+    /// The options that `-d` gives this kind of device, with their leading comma.
+    pub fn options(&self, link: Link) -> &str {
+        self.named(link).1
+    }
+
+    /// What follows the colon, and the options.
+    fn named(&self, link: Link) -> (&str, &str) {
+        let named = self.devices.iter().flat_map(|name| split(name)).find(|name| name.0 == link);
+        named.map_or(("", ""), |(_, target, options)| (target, options))
+    }
+
+    pub fn program(&self, name: &str) -> Result<PathBuf> {
+        Ok(self.programs.as_ref().context("only bench/targets builds this program")?.join(name))
+    }
+
     /// Whether a device was named that namespaces of our own would not have.
     pub fn needs_host_network(&self) -> bool {
         let mut named = self.devices.iter().flat_map(|name| split(name));
@@ -58,6 +73,8 @@ pub struct Site {
     pub id: u32,
     /// It is in a network namespace of our own, which /sys does not show.
     pub isolated: bool,
+    /// Where a client finds the namespace that it made for the server.
+    pub server_namespace: Option<PathBuf>,
 }
 
 impl Site {
@@ -71,8 +88,7 @@ impl Site {
     }
 
     pub fn device_name(&self, link: Link) -> String {
-        let named = self.setup.devices.iter().flat_map(|name| split(name)).find(|name| name.0 == link);
-        let (target, options) = named.map_or(("", ""), |(_, target, options)| (target, options));
+        let (target, options) = self.setup.named(link);
         match link {
             _ if !target.is_empty() => format!("{link}:{target}{options}"),
             Link::Udp | Link::Xdp => format!("{link}:{}{options}", self.local),

@@ -18,8 +18,9 @@ use crate::{host, interrupt};
 pub struct Args {
     /// Rows, or one half of their names, with commas between [default: all]
     ///
-    /// The rows are lat-xdp, lat-udp, lat-shm, bw-udp, bw-xdp, large-udp, mtu1500-udp, rate-udp, bw-shm,
-    /// c-latency and c-bandwidth. So `lat` is three rows, and `udp` five.
+    /// The rows are headline-mixed, headline-mpi, sizes, write, large, lat-udp, lat-xdp, lat-shm, segmented, loss,
+    /// relay-long, relay-late, jumbo-udp, jumbo-xdp, bw-shm, c-latency and c-bandwidth. So `headline` is two rows,
+    /// and `lat` three. All but the jumbo ones are at MTU 1500.
     #[arg(long, value_delimiter = ',')]
     rows: Vec<String>,
     /// How often everything is run, in turn
@@ -37,7 +38,7 @@ pub struct Args {
     /// Also save every figure to this file, for `adverb report`
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// The folder with the programs floor, latency and bandwidth
+    /// The folder with the programs that bench/targets builds
     #[arg(long, value_name = "DIR")]
     programs: PathBuf,
 }
@@ -55,7 +56,7 @@ pub fn run(args: Args) -> Result<()> {
     interrupt::catch()?;
     let mut study = Study::local(setup, host::two_cpus(&args.cpu)?)?;
     if let Some(why) = study.lacks_veth() {
-        bail!("the targets are set for a veth pair, and {why}");
+        bail!(why);
     }
     let outcomes = study.run(&trials, pace)?;
     let context = Context { command: "targets".into(), ..study.end()? };
@@ -111,7 +112,7 @@ impl Line {
             both.map(|(ours, rival)| format!("{} ×", units::number(ours / rival))).unwrap_or_default();
         let (work, target) = (goal.work(), goal.bound.to_string());
         Self {
-            cells: [work, goal.ours.name(), our_text, goal.rival.name(), rival_text, ratio, target],
+            cells: [work, goal.ours.name(), our_text, goal.rival_name(), rival_text, ratio, target],
             met: both.and_then(|(ours, rival)| goal.bound.is_met(ours, rival)),
         }
     }
@@ -120,7 +121,7 @@ impl Line {
 fn show(goal: &Goal, result: &Measurement, figure: f64) -> String {
     let text = match result.messages_per_s {
         _ if goal.bound == Bound::Tail => return format!("{} × the median", units::number(figure)),
-        Some(rate) if result.size <= 64 => format!("{} M/s", units::number(rate / 1e6)),
+        Some(rate) if goal.is_rate() => format!("{} M/s", units::number(rate / 1e6)),
         Some(_) => units::bit_rate(figure),
         None => units::time(figure),
     };
@@ -144,7 +145,7 @@ fn print(lines: &[Line], context: &Context, pace: Pace, devices: &[String]) {
     let Context { client, path, .. } = context;
     println!(
         "\n{} met, {} missed. Medians of {} of {} s, with half their range after ±; {settings}, one core a side, \
-         {path}. {}, {} cores, Linux {}.",
+         {path}, at MTU 1500 unless a row says otherwise. {}, {} cores, Linux {}.",
         count(true),
         count(false),
         units::counted(pace.repeats.into(), "interleaved repeat"),
@@ -153,6 +154,9 @@ fn print(lines: &[Line], context: &Context, pace: Pace, devices: &[String]) {
         client.cores,
         client.kernel
     );
+    if let Some(cores) = client.other_load_cores {
+        println!("Other load kept {cores:.2} cores busy.");
+    }
     if cfg!(debug_assertions) {
         println!("This is a debug build, so the figures mean nothing.");
     }

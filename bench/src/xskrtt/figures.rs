@@ -6,6 +6,7 @@
 use serde::Serialize;
 
 use super::summary::{Basis, Figure, Percentiles};
+use crate::results::carries;
 
 /// The figures in the order of [`Probe::figures`].
 pub const NAMES: [&str; 10] = [
@@ -97,12 +98,14 @@ pub fn summarise(probes: &[Probe]) -> Vec<Figure> {
         let mut samples: Vec<_> = values().filter(|value| value.1 == basis).map(|(ns, _)| ns).collect();
         samples.sort_unstable();
         let at = |thousandths: usize| samples[(samples.len() * thousandths).div_ceil(1000) - 1];
+        let carried =
+            |thousandths| carries(samples.len() as u64, thousandths as f64 / 10.0).then(|| at(thousandths));
         let ns = samples.first().map(|&min| Percentiles {
             min,
             p50: at(500),
-            p90: at(900),
-            p99: at(990),
-            p999: at(999),
+            p90: carried(900),
+            p99: carried(990),
+            p999: carried(999),
             max: at(1000),
         });
         Figure { name: name.into(), basis, samples: samples.len() as u64, ns }
@@ -191,7 +194,14 @@ pub mod tests {
             .collect();
         probes.extend([Probe { rx_hardware: None, ..whole }, Probe::default()]);
         let figures = summarise(&probes);
-        let ns = Some(Percentiles { min: 1, p50: 500, p90: 900, p99: 990, p999: 999, max: 1000 });
+        let ns = Some(Percentiles {
+            min: 1,
+            p50: 500,
+            p90: Some(900),
+            p99: Some(990),
+            p999: Some(999),
+            max: 1000,
+        });
         assert_eq!(figures[1], Figure { name: "HW_RTT".into(), basis: Hardware, samples: 1000, ns });
         assert!(
             summarise(&[]).iter().all(|figure| figure.basis == Basis::Unavailable && figure.ns.is_none())

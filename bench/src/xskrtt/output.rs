@@ -117,8 +117,10 @@ fn write_table(out: &mut dyn Write, figures: &[Figure]) -> io::Result<()> {
     writeln!(out, "\n{:<14}{}  stamps", "ns", row(heading))?;
     for Figure { name, basis, samples, ns } in figures {
         let cells =
-            ns.map(|ns| [ns.min, ns.p50, ns.p90, ns.p99, ns.p999, ns.max, *samples].map(|n| n.to_string()));
-        writeln!(out, "{name:<14}{}  {basis}", row(cells.unwrap_or_else(|| ["-"; 7].map(String::from))))?;
+            ns.map(|ns| [Some(ns.min), Some(ns.p50), ns.p90, ns.p99, ns.p999, Some(ns.max), Some(*samples)]);
+        let cells =
+            cells.unwrap_or_default().map(|cell| cell.map_or("-".into(), |number| number.to_string()));
+        writeln!(out, "{name:<14}{}  {basis}", row(cells))?;
     }
     Ok(())
 }

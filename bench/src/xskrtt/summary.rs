@@ -27,15 +27,15 @@ impl fmt::Display for Basis {
     }
 }
 
-/// Nanoseconds, over the probes that gave the figure.
+/// Nanoseconds, over the probes that gave the figure. `None` where they are too few.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Percentiles {
     pub min: u64,
     pub p50: u64,
-    pub p90: u64,
-    pub p99: u64,
-    pub p999: u64,
+    pub p90: Option<u64>,
+    pub p99: Option<u64>,
+    pub p999: Option<u64>,
     pub max: u64,
 }
 

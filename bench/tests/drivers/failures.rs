@@ -2,18 +2,20 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::process::{Child, Command};
+use std::process::Child;
 use std::thread;
 
 use serde_json::{Value, json};
 
-use crate::pair::{Ending, Server, address, adverb, shm, udp};
+use crate::pair::{Ending, Server, address, adverb, shm, signal, udp};
 
 #[test]
 fn mistakes_are_named_before_anything_is_opened() {
     let cases = [
         ("lat -s 2G", "the size (-s)"),
         ("lat -s many", "such as 1500"),
+        ("bw -s 8K-64", "the smaller comes first"),
+        ("lat --op fetch-add -s 4-8", "works on 8 bytes"),
         ("lat -n 0", "iterations (-n)"),
         ("lat -D nan", "duration"),
         ("lat --op fetch-add -s 64", "works on 8 bytes"),
@@ -86,6 +88,9 @@ fn a_server_refuses_a_plan_past_its_limits_by_name() {
     for side in with_changed_plan("-n 10", "qps", json!(4_000_000_000u32)) {
         side.failed(1, "the number of queue pairs (-q) is 4000000000");
     }
+    for side in with_changed_plan("-n 10 -s 64-128", "size", json!(100)) {
+        side.failed(1, "the mixed sizes (-s) leave their range");
+    }
     for side in with_changed_plan("-n 10", "qps", json!(0)) {
         side.failed(1, "the number of queue pairs (-q) is 0");
     }
@@ -95,8 +100,7 @@ fn a_server_refuses_a_plan_past_its_limits_by_name() {
 fn kill_in_mid_run(timeout: &mut Child) {
     let mut lines = BufReader::new(timeout.stdout.as_mut().unwrap()).lines();
     lines.find(|line| line.as_ref().unwrap().contains('%')).unwrap().unwrap();
-    let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", timeout.id())).unwrap();
-    assert!(Command::new("sh").args(["-c", &format!("kill -KILL {children}")]).status().unwrap().success());
+    signal(timeout, "KILL");
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Runs that succeed.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::pair::{Ending, Server, address, adverb, measure, shm, udp};
+use crate::pair::{Ending, Server, address, adverb, measure, shm, signal, udp};
 
 const OPERATIONS: [(&str, u64); 5] =
     [("send", 5000), ("write", 5000), ("read", 5000), ("fetch-add", 8), ("compare-swap", 8)];
@@ -19,7 +19,9 @@ fn lat_verifies_every_operation_and_orders_its_percentiles() {
                 &measure("lat", &device, &format!("--op {op} -s {size} -n 40 --verify"))["results"][0];
             assert_eq!((&result["size"], &result["messages"]), (&size.into(), &40.into()));
             assert!(number(&result["verified_bytes"]) >= (40 * size) as f64, "{op} on {device}: {result}");
-            let rtt = ["min", "p50", "p99", "p999", "max"].map(|name| number(&result["rtt_ns"][name]));
+            let rtt = ["min", "p25", "p50", "p75", "max"].map(|name| number(&result["rtt_ns"][name]));
+            assert!(result["rtt_ns"]["p99"].is_null(), "40 samples carry no 99th percentile");
+            assert_eq!(result["op"], op);
             assert!(
                 rtt[0] > 0.0 && rtt.is_sorted() && number(&result["rtt_ns"]["stddev"]) >= 0.0,
                 "{result}"
@@ -64,6 +66,32 @@ fn bw_delivers_exactly_what_was_asked_for_whatever_the_queues() {
             (&messages.into(), &(messages * 200).into()),
             "{options}"
         );
+    }
+}
+
+#[test]
+fn mixed_sizes_are_verified_and_counted_byte_for_byte() {
+    for options in ["", "--op write", "--op read", "-q 2 --srq -I 128"] {
+        let result =
+            &measure("bw", &udp(), &format!("-s 16-4K -n 500 -t 32 --verify {options}"))["results"][0];
+        let (bytes, messages) = (number(&result["verified_bytes"]), number(&result["messages"]));
+        assert_eq!(result["size_range"], json!([16, 4096]));
+        // The mean of a log-uniform distribution is (b - a) / ln(b / a).
+        assert!(
+            (bytes / messages / 735.8 - 1.0).abs() < 0.03 && result["size"] == 736,
+            "{options}: {result}"
+        );
+        let bits = number(&result["gbit_per_s"]) * 1e9 * number(&result["seconds"]);
+        assert!((bits / (bytes * 8.0) - 1.0).abs() < 1e-9, "{options}: {result}");
+    }
+    for options in ["", "--op write", "--op read", "-c uc"] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let options = format!("-s 16-4K -n 50 --verify --samples {} {options}", file.path().display());
+        assert_eq!(measure("lat", &udp(), &options)["results"][0]["messages"], 50);
+        let text = std::fs::read_to_string(file.path()).unwrap();
+        let rows = text.strip_prefix("size,start_ns,rtt_ns,sizes\n").unwrap().lines();
+        let sizes: Vec<u32> = rows.map(|row| row.split(',').next().unwrap().parse().unwrap()).collect();
+        assert!(sizes.iter().min() < Some(&32) && sizes.iter().max() > Some(&2048), "{options}: {sizes:?}");
     }
 }
 
@@ -146,13 +174,40 @@ fn compare_between_hosts_goes_on_past_what_cannot_run() {
     let named = |list: &str, name: &str| -> Vec<_> {
         document[list].as_array().unwrap().iter().filter(|entry| entry["name"] == name).cloned().collect()
     };
-    for (name, results) in [("adverb udp", 6), ("TCP", 5), ("TCP spinning", 1), ("UDP sleeping", 1)] {
+    for (name, results) in [
+        ("adverb udp", 7),
+        ("adverb udp WRITE", 4),
+        ("adverb udp READ", 4),
+        ("adverb udp sleeping", 4),
+        ("TCP", 6),
+        ("TCP spinning", 1),
+        ("UDP sleeping", 1),
+    ] {
         let found = named("results", name);
         assert_eq!(found.len(), results, "{name}: {}", document["skipped"]);
         assert!(found.iter().all(|result| result["repeats"].as_array().unwrap().len() == 2));
     }
+    assert_eq!(named("results", "adverb udp READ")[1]["size_range"], json!([64, 8192]));
     assert_eq!([named("skipped", "adverb shm").len(), named("skipped", "adverb verbs").len()], [1, 1]);
     assert!(number(&document["capture"]["rdma"]["packets"]) >= 200.0);
+}
+
+#[test]
+fn compare_notices_other_load() {
+    let folder = tempfile::tempdir().unwrap();
+    let server = Server::start(&format!("compare --serve --listen {}", address()));
+    let options = "-d udp -D 0.005 --repeats 1 --skip bandwidth,sweeps,tools,variants,capture --json";
+    let mut load = std::process::Command::new("timeout")
+        .args(["60", "sh", "-c", "while :; do :; done"])
+        .spawn()
+        .unwrap();
+    let client = Ending::of(server.client(&format!("compare {options} --out {}", folder.path().display())));
+    signal(&load, "KILL");
+    load.wait().unwrap();
+    let document = client.document();
+    assert!(number(&document["client"]["other_load_cores"]) > 0.2, "{}", document["client"]);
+    assert!(document["notes"][0].as_str().unwrap().starts_with("Other load kept"));
+    assert_eq!(server.end().status, Some(0));
 }
 
 #[test]

@@ -15,6 +15,12 @@ pub fn adverb(arguments: &str) -> Command {
     command
 }
 
+/// Signals the command that [`adverb`] started under `timeout`.
+pub fn signal(timeout: &Child, name: &str) {
+    let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", timeout.id())).unwrap();
+    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {children}")]).status().unwrap().success());
+}
+
 /// A loopback address that no other test uses.
 pub fn address() -> String {
     static NEXT: AtomicU8 = AtomicU8::new(1);

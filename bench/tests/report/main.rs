@@ -4,6 +4,7 @@
 #[path = "../../src/results.rs"]
 mod results;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::process::{Command, Output};
 
@@ -186,5 +187,106 @@ fn a_file_from_an_editor_opens_and_any_other_is_named() {
             "{message}"
         );
         assert!(!folder.path().join("out").exists());
+    }
+}
+
+fn bandwidth_run(settings: Value, results: Value) -> Value {
+    let mut run = json!({"schema": 1, "settings": settings, "results": results});
+    for result in run["results"].as_array_mut().unwrap() {
+        let common = json!({"name": "adverb udp", "family": "adverb", "size": 1500, "gbit_per_s": 1.0});
+        result.as_object_mut().unwrap().extend(common.as_object().unwrap().clone());
+    }
+    run
+}
+
+/// All the text of a drawing, in which a label of several lines reads as one.
+fn words(svg: &str) -> String {
+    svg.lines().filter(|line| !line.starts_with('<')).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn no_label_mixes_conditions_and_what_differs_is_named() {
+    let old = bandwidth_run(json!({"op": "write", "tx_depth": 8}), json!([{"mtu": 9000}]));
+    let results = json!([
+        {"mtu": 1500, "op": "send", "wire": "channel"},
+        {"mtu": 1500, "op": "send", "wire": "roce", "faults": "drop=1"},
+    ]);
+    let report = Report::of(&[&old, &bandwidth_run(json!({"tx_depth": 8}), results)]);
+    let chart = words(&report.file("bandwidth.svg"));
+    for label in [
+        "adverb udp (A, WRITE, MTU 9000)",
+        "adverb udp (B, SEND, channel, MTU 1500)",
+        "adverb udp (B, SEND, roce, MTU 1500, drop=1)",
+        "They differ in: operation, MTU, wire, faults on purpose",
+    ] {
+        assert!(chart.contains(label), "{label} is not in {chart}");
+    }
+    let page = report.file("report.html");
+    assert!(page.contains("<dt>MTU</dt><dd>A: 9000 · B: 1500</dd>"), "{page}");
+}
+
+#[test]
+fn each_of_eight_runs_has_a_look_of_its_own_in_a_legend() {
+    let results = [64, 128].map(|size| json!({"name": "one", "size": size, "gbit_per_s": 1.0}));
+    let chart = Report::of(&[&json!({"schema": 1, "results": results}); 8]).file("bandwidth-sweep.svg");
+    let lines =
+        chart.lines().filter(|line| line.starts_with("<polyline") && line.contains("stroke-width=\"2\""));
+    let colours = BTreeSet::from_iter(lines.map(|line| &line.split_once("stroke=").unwrap().1[..9]));
+    assert_eq!(colours.len(), 8);
+}
+
+#[test]
+fn a_stored_percentile_is_shown_only_if_its_samples_carry_it() {
+    let rtt = json!({"p50": 1000, "p99": 7770, "p999": 8880});
+    for (messages, shown) in [(95, [false, false]), (500, [true, false]), (1000, [true, true])] {
+        let run = json!({"schema": 1, "results": [{"name": "one", "messages": messages, "rtt_ns": rtt}]});
+        let page = Report::of(&[&run]).file("report.html");
+        assert_eq!(["7.77 µs", "8.88 µs"].map(|figure| page.contains(figure)), shown, "{messages}");
+    }
+}
+
+#[test]
+fn a_file_opens_after_a_tool_has_made_every_number_a_float() {
+    let mut run = stored();
+    leaves(&mut run, "", &mut |_, value| {
+        if let Some(number) = value.as_f64() {
+            *value = json!(number);
+        }
+    });
+    assert!(run.to_string().contains(r#""schema":1.0"#));
+    assert_eq!(Report::of(&[&run]).file("report.html"), Report::of(&[&stored()]).file("report.html"));
+}
+
+#[test]
+fn samples_are_drawn_over_time_even_after_a_spreadsheet_has_saved_them() {
+    let row = |at: u64| format!("64,{},{}\n", at * 1_000_000, if at == 2500 { 900_000 } else { 2000 });
+    let plain = "size,start_ns,rtt_ns\n".to_owned() + &(0..5000).map(row).collect::<String>();
+    let saved = format!("\u{feff}{};;\r\n", plain.replace(',', ";").replace(";2000\n", ";2,0E+03\r\n"));
+    for file in [&plain, &saved] {
+        let report = Report::try_of(&[file.as_bytes()]);
+        let row = &report.rows()[0];
+        assert_eq!([&row[3], &row[7], &row[11], &row[15]], ["64", "5000", "2000", "900000"]);
+        let chart = report.file("over-time-1.svg");
+        assert!(words(&chart).contains("64 B round trips over time"));
+        // The one slow sample is the only point above the others, and lies half way.
+        let slowest = chart.lines().find(|line| line.contains("#E8710A")).unwrap();
+        let heights: Vec<_> =
+            slowest.split(' ').filter_map(|point| point.split_once(',')?.1.parse::<u32>().ok()).collect();
+        let peaks: Vec<_> = (0..heights.len()).filter(|&at| heights[at] < heights[0]).collect();
+        assert_eq!(peaks, [heights.len() / 2]);
+    }
+    let errors = Report::try_of(&[b"size,start_ns,rtt_ns\n64,1,2\n64,3,slow\n"]).output.stderr;
+    assert!(String::from_utf8(errors).unwrap().contains("rtt_ns in line 3 is \"slow\""));
+}
+
+#[test]
+fn the_json_of_xskrtt_opens_by_itself() {
+    let mut run = stored()["xskrtt"].clone();
+    let start = 1_800_000_000_000_000_000u64;
+    let probe = |at: u64| json!({"tx_user": start + at * 1000, "rx_user": (at != 1).then(|| start + at * 1000 + 500)});
+    (run["schema"], run["probes"]) = (json!(1), (0..4).map(probe).collect());
+    let page = Report::of(&[&run]).file("report.html");
+    for words in ["One AF_XDP round trip", "FABRIC_RTT", "SW_RTT over time", "3 round trips"] {
+        assert!(page.contains(words), "{words}");
     }
 }

@@ -20,6 +20,10 @@ const WIDTH: i32 = 460;
 const MARGIN: i32 = 12;
 const HEADING_HEIGHT: i32 = 50;
 const LINE_HEIGHT: i32 = 18;
+/// From one line of a label to its next.
+const WRAPPED_HEIGHT: i32 = 14;
+/// About how many lines a label may take.
+const LABEL_LINES: i32 = 4;
 const TEXT_SIZE: f64 = 12.0;
 /// A generous mean, since SVG leaves the measuring of text to whoever shows it.
 const CHARACTER_WIDTH: f64 = 6.8;
@@ -48,8 +52,8 @@ pub enum Plot {
 #[derive(Clone, Copy)]
 pub struct Look {
     pub colour: RGBColor,
-    /// Later runs have paler bars and dashed curves.
-    pub run: usize,
+    /// Every other run has paler bars.
+    pub is_pale: bool,
 }
 
 impl Figure {
@@ -62,7 +66,7 @@ impl Figure {
     }
 
     fn draw(&self, area: &Area<'_>) -> Result<()> {
-        area.draw_text(&fit(&self.title, WIDTH * 3 / 4), &bold(15.0), (MARGIN, 19))?;
+        area.draw_text(&fit(&self.title, WIDTH * 5 / 6), &bold(15.0), (MARGIN, 19))?;
         area.draw_text(&self.subtitle, &font(QUIET, HPos::Left), (MARGIN, 37))?;
         let below = area.margin(HEADING_HEIGHT, 0, MARGIN, MARGIN);
         match &self.plot {
@@ -114,6 +118,27 @@ fn bold(size: f64) -> TextStyle<'static> {
 
 fn text_width(text: &str) -> i32 {
     (text.chars().count() as f64 * CHARACTER_WIDTH).ceil() as i32
+}
+
+/// A label in lines no wider than `width`. Cutting it short could make two labels alike.
+fn wrap(label: &str, width: i32) -> Vec<String> {
+    let room = (f64::from(width) / CHARACTER_WIDTH) as usize;
+    let label = fit(label, width * LABEL_LINES);
+    textwrap::wrap(&label, room.max(1)).into_iter().map(Into::into).collect()
+}
+
+/// Draws `lines` around the height `y`.
+fn draw_lines(area: &Area<'_>, lines: &[String], (x, y): (i32, i32)) -> Result<()> {
+    let first = y - WRAPPED_HEIGHT * (lines.len() as i32 - 1) / 2;
+    for (index, line) in (0..).zip(lines) {
+        area.draw_text(line, &font(INK, HPos::Left), (x, first + WRAPPED_HEIGHT * index))?;
+    }
+    Ok(())
+}
+
+/// The height of an entry that takes `single` with a label of one line.
+fn entry_height(lines: &[String], single: i32) -> i32 {
+    single + WRAPPED_HEIGHT * (lines.len() as i32 - 1).max(0)
 }
 
 /// Makes text safe for XML, and no wider than `width`. It loses its middle, as the end tells runs apart.

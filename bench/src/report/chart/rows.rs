@@ -5,14 +5,16 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;
 
 use super::axis::{Axis, Scale};
-use super::{Area, GRID, INK, Look, QUIET, TEXT_SIZE, bold, fit, font, text_width};
+use super::{
+    Area, GRID, INK, Look, QUIET, TEXT_SIZE, bold, draw_lines, entry_height, fit, font, text_width, wrap,
+};
 
 const ROW_HEIGHT: i32 = 21;
 /// Half of a bar's.
 const THICKNESS: i32 = 7;
 const AXIS_HEIGHT: i32 = 26;
 const GAP: i32 = 8;
-const MAX_LABEL_WIDTH: i32 = 190;
+const MAX_LABEL_WIDTH: i32 = 205;
 const MAX_VALUE_WIDTH: i32 = 100;
 
 pub struct Rows {
@@ -64,13 +66,14 @@ impl Rows {
 
     pub(super) fn height(&self) -> i32 {
         let headings = self.groups.iter().filter(|(heading, _)| !heading.is_empty());
-        ROW_HEIGHT * (self.rows().count() + headings.count()) as i32 + AXIS_HEIGHT
+        let rows: i32 = self.rows().map(|row| entry_height(&row.lines(), ROW_HEIGHT)).sum();
+        rows + ROW_HEIGHT * headings.count() as i32 + AXIS_HEIGHT
     }
 
     pub(super) fn draw(&self, area: &Area<'_>) -> Result<()> {
-        let widest = |text: fn(&Row) -> &str| self.rows().map(|row| text_width(text(row))).max().unwrap_or(0);
-        let label_width = widest(|row| &row.label).min(MAX_LABEL_WIDTH) + 1;
-        let value_width = widest(|row| &row.value).min(MAX_VALUE_WIDTH) + 1;
+        let label_width = self.rows().flat_map(Row::lines).map(|line| text_width(&line)).max().unwrap_or(0);
+        let value_width =
+            self.rows().map(|row| text_width(&row.value)).max().unwrap_or(0).min(MAX_VALUE_WIDTH) + 1;
         let axis = Axis::new(self.scale, self.rows().flat_map(|row| row.mark.extent()));
         let mut chart = ChartBuilder::on(area)
             .margin_left(label_width + GAP)
@@ -93,10 +96,13 @@ impl Rows {
                 y += ROW_HEIGHT;
             }
             for row in rows {
-                area.draw_text(&fit(&row.label, label_width), &font(INK, HPos::Left), (0, y))?;
-                area.draw_text(&fit(&row.value, value_width), &font(INK, HPos::Right), (right, y))?;
-                row.draw_mark(area, y, place)?;
-                y += ROW_HEIGHT;
+                let lines = row.lines();
+                let height = entry_height(&lines, ROW_HEIGHT);
+                let middle = y + (height - ROW_HEIGHT) / 2;
+                draw_lines(area, &lines, (0, middle))?;
+                area.draw_text(&fit(&row.value, value_width), &font(INK, HPos::Right), (right, middle))?;
+                row.draw_mark(area, middle, place)?;
+                y += height;
             }
         }
         Ok(())
@@ -104,8 +110,12 @@ impl Rows {
 }
 
 impl Row {
+    fn lines(&self) -> Vec<String> {
+        wrap(&self.label, MAX_LABEL_WIDTH)
+    }
+
     fn draw_mark(&self, area: &Area<'_>, y: i32, place: impl Fn(f64) -> i32) -> Result<()> {
-        let colour = self.look.colour.mix(if self.look.run.is_multiple_of(2) { 1.0 } else { 0.6 });
+        let colour = self.look.colour.mix(if self.look.is_pale { 0.6 } else { 1.0 });
         let bar = |ends: [f64; 2], colour: RGBAColor| {
             let [from, to] = ends.map(&place);
             area.draw(&Rectangle::new(

@@ -100,8 +100,10 @@ pub fn pour(trial: &Trial, length: Length, site: &Site, channel: &mut Channel) -
     let message = vec![0x5a; trial.size as usize];
     let streams = super::connect(trial.streams, site, channel)?;
     channel.receive::<()>()?;
-    let mut streams =
-        Streams::new(streams, PollFlags::OUT, |mut to: &TcpStream| to.write(&message), channel)?;
+    let cycle = trial.sizes().cycle();
+    let mut sizes = cycle.iter().cycle();
+    let write = |mut to: &TcpStream| to.write(&message[..*sizes.next().unwrap_or(&trial.size) as usize]);
+    let mut streams = Streams::new(streams, PollFlags::OUT, write, channel)?;
     streams.run_for(length.warmup_seconds())?;
     let meter = CpuMeter::start();
     while !streams.channel.has_spoken()? {
@@ -109,7 +111,7 @@ pub fn pour(trial: &Trial, length: Length, site: &Site, channel: &mut Channel) -
     }
     let cpu = meter.read();
     let arrived: Moved = streams.channel.exchange(&())?;
-    let size = u64::from(trial.size);
+    let size = trial.sizes().mean();
     let rate = arrived.bytes as f64 / size as f64 / arrived.seconds;
     Ok(Measurement {
         client: Some(cpu.cost(rate, size)),

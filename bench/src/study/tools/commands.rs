@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 
 use super::process::Ready;
 use crate::control::Role;
-use crate::driver::Test;
+use crate::driver::{Sizes, Test};
 use crate::study::site::Site;
-use crate::study::trial::{Contender, Length, Link, Tool, Trial};
+use crate::study::trial::{Contender, Length, Link, MpiStep, MpiTransport, Tool, Trial};
 
 /// The shortest interval that `ping` allows every user.
 const PING_INTERVAL: f64 = 0.002;
@@ -33,7 +33,7 @@ pub struct Invocation<'a> {
 pub fn needs_count(contender: Contender, seconds: f64) -> bool {
     match contender {
         Contender::Tool(Tool::Iperf3) => seconds.fract() != 0.0,
-        Contender::Tool(Tool::Ping | Tool::Floor(_)) => false,
+        Contender::Tool(Tool::Ping | Tool::Floor(_) | Tool::Stream(_) | Tool::Mpi(..)) => false,
         other => matches!(other, Contender::Tool(_)),
     }
 }
@@ -63,8 +63,10 @@ impl Invocation<'_> {
             Tool::UcxShm => self.ucx("posix,cma,self"),
             Tool::Perftest => self.perftest()?,
             Tool::Floor(link) => self.floor(link)?,
+            Tool::Stream(link) => self.stream(link)?,
+            Tool::Mpi(transport, step) => self.mpi(transport, step)?,
             Tool::C(link) => {
-                let program = self.program(self.by_test("latency", "bandwidth"))?;
+                let program = self.site.setup.program(self.by_test("latency", "bandwidth"))?;
                 let mut driver =
                     command(program, &format!("-p {port} -s {size} -n {count} {}", self.server()));
                 driver.arg("-d").arg(self.site.device_name(link));
@@ -144,14 +146,58 @@ impl Invocation<'_> {
 
     fn floor(&self, link: Link) -> Result<Command> {
         let Site { local, peer, server_cpu, .. } = *self.site;
-        let side = if self.role == Role::Server { "server" } else { "client" };
+        let side = self.side();
         let place = match link {
             Link::Shm => server_cpu.to_string(),
             Link::Xdp => format!("{side} {} native", self.site.interface()?),
             _ => format!("{side} {local} {peer}"),
         };
         let (test, size, seconds) = (self.by_test("lat", "bw"), self.trial.size, self.length.seconds);
-        Ok(command(self.program("floor")?, &format!("{link}-{test} {size} {seconds} {place}")))
+        Ok(command(self.site.setup.program("floor")?, &format!("{link}-{test} {size} {seconds} {place}")))
+    }
+
+    fn stream(&self, link: Link) -> Result<Command> {
+        let server = if self.role == Role::Server { self.site.local } else { self.site.peer };
+        let mut stream = command(self.site.setup.program("stream")?, self.side());
+        let Sizes { smallest, largest } = self.trial.sizes();
+        let rest = format!("{server} {} {smallest} {largest} {}", self.port, self.length.seconds);
+        stream.arg(self.site.device_name(link)).args(rest.split(' '));
+        Ok(stream)
+    }
+
+    /// mpirun starts both ranks, the server's through bench/programs/mpi-remote.
+    fn mpi(&self, transport: MpiTransport, step: MpiStep) -> Result<Command> {
+        const UCX: &str =
+            "--mca btl self --mca pml ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any";
+        let Site { setup, local, peer, server_cpu, server_namespace, .. } = self.site;
+        let interface = self.site.interface()?;
+        let options = match transport {
+            MpiTransport::Adverb => format!("{UCX} -x UCX_TLS=rc_verbs,ud_verbs,self"),
+            MpiTransport::Tcp => "--mca pml ob1 --mca btl tcp,self --mca osc pt2pt".into(),
+            MpiTransport::UcxTcp => format!("{UCX} -x UCX_TLS=tcp,self -x UCX_NET_DEVICES={interface}"),
+        };
+        let mut mpirun = command(
+            "mpirun",
+            &format!("--allow-run-as-root --bind-to none -np 2 --host {local},{peer} {options}"),
+        );
+        mpirun.args(["--mca", "plm_rsh_agent"]).arg(setup.program("mpi-remote")?);
+        mpirun.env(
+            "REMOTE_NAMESPACE",
+            server_namespace.as_ref().context("MPI is measured only on a veth pair")?,
+        );
+        mpirun.env("REMOTE_CPU", server_cpu.to_string());
+        if transport == MpiTransport::Adverb {
+            // Both ranks get this name, and one that says `udp` keeps them off shared memory.
+            let device = format!("udp:{interface}{}", setup.options(Link::Udp));
+            mpirun.arg(std::env::current_exe()?).args(["run", "-d", &device, "--"]);
+        }
+        mpirun.arg(setup.program("mpi-work")?);
+        mpirun.args([step.to_string(), self.trial.size.to_string(), self.length.seconds.to_string()]);
+        Ok(mpirun)
+    }
+
+    fn side(&self) -> &'static str {
+        if self.role == Role::Server { "server" } else { "client" }
     }
 
     /// The server's address on a client's command line, and nothing on a server's.
@@ -161,9 +207,5 @@ impl Invocation<'_> {
 
     fn by_test(&self, latency: &'static str, bandwidth: &'static str) -> &'static str {
         if self.trial.test == Test::Latency { latency } else { bandwidth }
-    }
-
-    fn program(&self, name: &str) -> Result<PathBuf> {
-        Ok(self.site.setup.programs.as_ref().context("only bench/targets builds this program")?.join(name))
     }
 }

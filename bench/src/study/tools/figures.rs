@@ -28,7 +28,12 @@ pub fn read(tool: Tool, trial: &Trial, length: Length, printed: &Printed) -> Res
         (Tool::UcxTcp | Tool::UcxShm, Test::Bandwidth) => last_row(text, 8).map(|row| at_rate(row[7])),
         (Tool::Perftest, Test::Latency) => perftest_latency(text).map(|rtt| round_trips(rtt, count)),
         (Tool::Perftest, Test::Bandwidth) => last_row(text, 5).map(|row| at_rate(row[4] * 1e6)),
-        (_, Test::Latency) => own_latency(text),
+        (Tool::Mpi(..), _) => own_latency(text, "steps"),
+        (_, Test::Latency) => own_latency(text, "round trips"),
+        (Tool::Stream(_), _) => before(text, "messages/s").map(|rate| Measurement {
+            gbit_per_s: before(text, "Gbit/s"),
+            ..Measurement::at_rate(rate, size, length.seconds)
+        }),
         (Tool::Floor(_), _) => {
             before(text, "messages/s").map(|rate| Measurement::at_rate(rate, size, length.seconds))
         }
@@ -41,7 +46,7 @@ pub fn read(tool: Tool, trial: &Trial, length: Length, printed: &Printed) -> Res
 
 fn round_trips(rtt: Rtt, count: u64) -> Measurement {
     let seconds = count as f64 * rtt.mean.unwrap_or(rtt.p50) / 1e9;
-    Measurement { messages: count, seconds, rtt_ns: Some(rtt), ..Measurement::default() }
+    Measurement { messages: count, seconds, rtt_ns: Some(rtt.carried_by(count)), ..Measurement::default() }
 }
 
 /// The last line that consists of at least `columns` numbers.
@@ -98,14 +103,11 @@ fn perftest_latency(text: &str) -> Option<Rtt> {
     Some(Rtt { min, max, p50: p50?, mean, stddev, p99, p999, ..Rtt::default() })
 }
 
-/// The line of bench/floor.c and c-examples/latency.c.
-fn own_latency(text: &str) -> Option<Measurement> {
+/// The line of the programs in bench/programs and c-examples, which count `things`.
+fn own_latency(text: &str, things: &str) -> Option<Measurement> {
     let [min, p50, p99, p999, max] = ["min", "p50", "p99", "p99.9", "max"]
         .map(|name| after(text, &format!(" {name} ")).map(|microseconds| microseconds * 1e3));
-    Some(round_trips(
-        Rtt { min, p50: p50?, p99, p999, max, ..Rtt::default() },
-        before(text, "round trips")? as u64,
-    ))
+    Some(round_trips(Rtt { min, p50: p50?, p99, p999, max, ..Rtt::default() }, before(text, things)? as u64))
 }
 
 #[cfg(test)]

@@ -54,16 +54,18 @@ pub fn run(tool: Tool, trial: &Trial, length: Length, site: &Site, channel: &mut
 pub fn serve(tool: Tool, trial: &Trial, length: Length, site: &Site, channel: &mut Channel) -> Result<()> {
     let port = TcpListener::bind((site.local, 0))?.local_addr()?.port();
     let mut process = None;
-    if !matches!(tool, Tool::Ping | Tool::Floor(Link::Shm)) {
+    if !matches!(tool, Tool::Ping | Tool::Floor(Link::Shm) | Tool::Mpi(..)) {
         let invocation = Invocation { trial, length, site, role: Role::Server, port };
         let started = process.insert(Process::start(invocation.command(tool)?, needs_sysfs(tool, site))?);
         started.await_ready(&invocation.readiness(tool)?, START_PATIENCE, channel)?;
     }
     channel.send(&port)?;
     channel.receive_within::<()>(Duration::MAX)?;
-    // Only a floor's server has figures to print.
+    // Only these servers have figures to print.
     let printed = match &mut process {
-        Some(process) if matches!(tool, Tool::Floor(_)) && trial.test == Test::Bandwidth => {
+        Some(process)
+            if matches!(tool, Tool::Floor(_) | Tool::Stream(_)) && trial.test == Test::Bandwidth =>
+        {
             process.finish(START_PATIENCE, channel)?
         }
         _ => String::new(),
@@ -73,5 +75,5 @@ pub fn serve(tool: Tool, trial: &Trial, length: Length, site: &Site, channel: &m
 
 /// UCX finds network interfaces in /sys.
 fn needs_sysfs(tool: Tool, site: &Site) -> bool {
-    tool == Tool::UcxTcp && site.isolated
+    matches!(tool, Tool::UcxTcp | Tool::Mpi(..)) && site.isolated
 }

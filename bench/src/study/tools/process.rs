@@ -48,7 +48,10 @@ impl Process {
             })
         };
         let child = command.spawn().map_err(|error| match error.kind() {
-            ErrorKind::NotFound => anyhow!("{name} is not installed"),
+            // The search also reports a folder in PATH that this user may not enter.
+            ErrorKind::NotFound | ErrorKind::PermissionDenied if !exists(&name) => {
+                anyhow!("{name} is not installed")
+            }
             _ => anyhow!("cannot start {name}: {error}"),
         })?;
         Ok(Self { child, name, output, errors })
@@ -87,6 +90,11 @@ impl Process {
         let texts = [&self.errors, &self.output].map(|file| last_words(&contents(file).unwrap_or_default()));
         anyhow!("{} failed ({status}): {}", self.name, texts[usize::from(texts[0].is_empty())])
     }
+}
+
+fn exists(program: &str) -> bool {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+        .any(|folder| folder.join(program).exists())
 }
 
 /// The end of what a tool printed, on one line.
