@@ -898,7 +898,8 @@ int adv_register_arena(const struct adv_pd *pd,
                        struct adv_region **out);
 
 // Registers `size` bytes of the caller's with the ADV_ACCESS_ bits in `access`; local reading is always allowed.
-// They must stay mapped, and writable if any writing is allowed, until adv_deregister().
+// It fails with -EFAULT unless they are mapped, and writable if any writing is allowed. Requests for a part that is
+// unmapped later fail.
 int adv_register(const struct adv_pd *pd, void *start, size_t size, uint32_t access, struct adv_region **out);
 
 // Like adv_register(), but requests and peers call the first byte `address`. With 0 they use plain offsets.

@@ -74,6 +74,8 @@ mod device;
 #[cfg(feature = "capi")]
 mod ffi;
 #[cfg(feature = "std")]
+mod fork;
+#[cfg(feature = "std")]
 mod link;
 #[cfg(feature = "std")]
 mod net;

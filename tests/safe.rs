@@ -2,6 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::rc::Rc;
 use std::thread;
 use std::time::Duration;
 
@@ -9,6 +10,23 @@ use adverb::{
     Access, Buffer, Completion, CompletionKind, CompletionQueue, CqConfig, Device, Pieces, ProtectionDomain,
     QpConfig, QpQueues, QpType, QueuePair, Receive, Region, Remote, Request, Source, SrqConfig, Status,
 };
+use static_assertions::{assert_impl_all, assert_not_impl_any};
+
+// Handles go anywhere. Whatever posts or polls has one owner, and a ring is as mobile as its items.
+assert_impl_all!(Device: Send, Sync);
+assert_impl_all!(Region: Send, Sync);
+assert_impl_all!(QueuePair: Send, Sync);
+assert_impl_all!(CompletionQueue: Send, Sync);
+assert_not_impl_any!(QueuePair: Clone);
+assert_not_impl_any!(CompletionQueue: Clone);
+assert_not_impl_any!(adverb::SendQueue: Clone);
+assert_not_impl_any!(adverb::RecvQueue: Clone);
+assert_not_impl_any!(adverb::SharedReceiveQueue: Clone);
+assert_not_impl_any!(adverb::xsk::Socket: Sync, Clone);
+assert_not_impl_any!(adverb::queue::Producer<Rc<()>>: Send);
+assert_not_impl_any!(adverb::queue::Consumer<Rc<()>>: Send);
+assert_not_impl_any!(adverb::queue::Producer<u8>: Sync, Clone);
+assert_not_impl_any!(adverb::queue::Consumer<u8>: Sync, Clone);
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const MEMORY: usize = 1 << 16;

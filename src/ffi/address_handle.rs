@@ -10,6 +10,7 @@ use super::call::{guard, guard_or};
 use super::device::adv_pd;
 use super::growable::{self, byte, growable, or_default};
 use super::pointers::{destroy, give, required};
+use crate::fork::PerProcess;
 use crate::raw;
 use crate::types::{Address, Endpoint};
 
@@ -18,7 +19,7 @@ pub struct adv_address_handle;
 
 /// Requests are passed through unconverted, so the handle that C holds is the pointer that a request needs. This
 /// leads from it back to its owner, which is a handle of the usual kind.
-static OWNERS: Mutex<BTreeMap<usize, Owner>> = Mutex::new(BTreeMap::new());
+static OWNERS: PerProcess<Mutex<BTreeMap<usize, Owner>>> = PerProcess::new();
 
 struct Owner(*mut raw::AddressHandle);
 
@@ -52,7 +53,7 @@ pub unsafe extern "C" fn adv_create_address_handle(
         let address = Address { traffic_class, ..required(peer, "peer")?.into() };
         let handle = required(pd, "pd")?.0.create_address_handle(&address)?;
         *out = handle.as_ptr().cast_mut().cast();
-        OWNERS.lock().unwrap_or_else(PoisonError::into_inner).insert(out.addr(), Owner(give(handle)));
+        OWNERS.get().lock().unwrap_or_else(PoisonError::into_inner).insert(out.addr(), Owner(give(handle)));
         Ok(())
     })
 }
@@ -60,8 +61,9 @@ pub unsafe extern "C" fn adv_create_address_handle(
 /// Destroys an address handle. The requests that name it must have completed.
 #[unsafe(no_mangle)]
 pub extern "C" fn adv_destroy_address_handle(handle: *mut adv_address_handle) {
-    let owner =
-        guard_or(None, || Ok(OWNERS.lock().unwrap_or_else(PoisonError::into_inner).remove(&handle.addr())));
+    let owner = guard_or(None, || {
+        Ok(OWNERS.get().lock().unwrap_or_else(PoisonError::into_inner).remove(&handle.addr()))
+    });
     if let Some(Owner(owner)) = owner {
         // SAFETY: it came from `give`, and the table has just lost the only copy.
         unsafe { destroy(owner) }

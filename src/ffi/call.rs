@@ -8,6 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
 
 use crate::error::{Error, Result};
+use crate::fork::PerProcess;
 
 const MESSAGE_CAPACITY: usize = 2048;
 
@@ -77,8 +78,9 @@ pub(super) fn c_string(text: &str) -> CString {
 
 /// A constant name as a C string that lasts as long as the process.
 pub(super) fn static_name(name: &'static str) -> *const c_char {
-    static NAMES: Mutex<BTreeMap<&str, CString>> = Mutex::new(BTreeMap::new());
+    static NAMES: PerProcess<Mutex<BTreeMap<&str, CString>>> = PerProcess::new();
     NAMES
+        .get()
         .lock()
         .unwrap_or_else(PoisonError::into_inner)
         .entry(name)

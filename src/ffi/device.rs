@@ -138,7 +138,7 @@ pub unsafe extern "C" fn adv_query_device(device: Option<&adv_device>, info: *mu
 /// memory that a peer will write, so as not to wait for the progress thread. On hardware it does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn adv_progress(device: Option<&adv_device>) -> c_int {
-    guard(|| required(device, "device").map(|device| device.raw.progress()))
+    guard(|| required(device, "device")?.raw.try_progress())
 }
 
 /// Returns a descriptor that is readable while adv_take_device_event() has something. Do not read or close it.

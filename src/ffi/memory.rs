@@ -84,13 +84,21 @@ pub extern "C" fn adv_register_arena(
     create(out, || {
         let (pd, arena) = (required(pd, "pd")?, &required(arena, "arena")?.0);
         // SAFETY: an arena is writable, Rust never borrows it, and the region keeps it mapped.
-        let raw = unsafe { pd.0.register(arena.as_ptr(), arena.size(), Access::from_bits_retain(access)) }?;
+        let raw = unsafe {
+            pd.0.register_owned(
+                arena.as_ptr(),
+                arena.size(),
+                arena.as_ptr() as u64,
+                Access::from_bits_retain(access),
+            )
+        }?;
         Ok(adv_region { raw, _arena: Some(arena.clone()) })
     })
 }
 
 /// Registers `size` bytes of the caller's with the ADV_ACCESS_ bits in `access`; local reading is always allowed.
-/// They must stay mapped, and writable if any writing is allowed, until adv_deregister().
+/// It fails with -EFAULT unless they are mapped, and writable if any writing is allowed. Requests for a part that is
+/// unmapped later fail.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn adv_register(
     pd: Option<&adv_pd>,

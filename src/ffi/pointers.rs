@@ -2,17 +2,11 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
-use std::{process, ptr, slice};
+use std::{ptr, slice};
 
 use super::call::{guard, guard_or};
 use crate::error::{Error, Result};
-
-/// What a handle points to.
-#[repr(C)]
-struct Owned<T> {
-    object: T,
-    creator: u32,
-}
+use crate::fork::Local;
 
 /// An argument that may not be NULL.
 #[inline]
@@ -27,7 +21,7 @@ pub(super) fn null(name: &str) -> Error {
 
 /// Hands `object` to C, until [`destroy`].
 pub(super) fn give<T>(object: T) -> *mut T {
-    Box::into_raw(Box::new(Owned { object, creator: process::id() })).cast()
+    Box::into_raw(Box::new(Local::<T>::new(object))).cast()
 }
 
 /// Runs an entry that makes an object. `*out` gets its handle, or NULL on failure.
@@ -39,19 +33,16 @@ pub(super) fn create<T>(out: Option<&mut MaybeUninit<*mut T>>, make: impl FnOnce
     })
 }
 
-/// Runs an entry that ends an object.
-///
-/// A forked child leaves its parent's objects alone, since their sockets and rings are still in use there and their
-/// threads do not exist here. So destructors and `atexit` handlers are harmless in a child.
+/// Runs an entry that ends an object. In a forked child that does nothing, so `atexit` handlers are harmless there.
 ///
 /// # Safety
 /// `handle` must be NULL, or come from [`give`] and never be used again.
 pub(super) unsafe fn destroy<T>(handle: *mut T) {
-    let owned = handle.cast::<Owned<T>>();
+    let owned = handle.cast::<Local<T>>();
     guard_or((), || {
         // SAFETY: `give` made it from a box of this type, and the caller gives it up.
         unsafe {
-            if !owned.is_null() && (*owned).creator == process::id() {
+            if !owned.is_null() && !(*owned).is_inherited() {
                 drop(Box::from_raw(owned));
             }
         }

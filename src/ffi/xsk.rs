@@ -289,7 +289,9 @@ pub extern "C" fn adv_xsk_collect_timestamps(
 ) -> c_int {
     guard_int(|| {
         let (tag, timestamps) = (required(tag, "tag")?, required(timestamps, "timestamps")?);
-        let Some(collected) = required(xsk, "xsk")?.socket.collect_timestamps() else { return Ok(0) };
+        let socket = &mut required(xsk, "xsk")?.socket;
+        socket.check_owner()?;
+        let Some(collected) = socket.collect_timestamps() else { return Ok(0) };
         tag.write(collected.0);
         timestamps.write(collected.1.into());
         Ok(1)
@@ -306,7 +308,9 @@ pub unsafe extern "C" fn adv_xsk_receive(
     guard_int(|| {
         // SAFETY: the caller has room for that many.
         let mut slots = unsafe { array_out(frames, capacity, "frames") }?.iter_mut();
-        let count = required(xsk, "xsk")?.socket.receive(capacity, |frame| {
+        let socket = &mut required(xsk, "xsk")?.socket;
+        socket.check_owner()?;
+        let count = socket.receive(capacity, |frame| {
             slots.next().expect("no more than `capacity` are delivered").write(adv_xsk_frame {
                 bytes: frame.bytes.as_mut_ptr(),
                 length: frame.bytes.len() as u32,

@@ -2,10 +2,24 @@
 
 #[cfg(feature = "std")]
 mod arena;
+#[cfg(feature = "std")]
+mod coverage;
+mod guard;
+#[cfg(feature = "std")]
+pub mod headroom;
+#[cfg(feature = "std")]
+mod mappings;
+#[cfg(feature = "std")]
+mod monitor;
 mod regions;
 mod span;
+#[cfg(feature = "std")]
+mod userfault;
 
 #[cfg(feature = "std")]
 pub use arena::{Arena, Pages};
+pub use guard::Guard;
+#[cfg(feature = "std")]
+pub use monitor::{Monitor, Watch};
 pub use regions::{MAX_REGIONS, Reach, Region, Regions};
 pub use span::{Span, SpanMut};

@@ -4,8 +4,9 @@
 
 use alloc::vec::Vec;
 use alloc::{format, vec};
+use core::ptr::NonNull;
 
-use super::{Span, SpanMut};
+use super::{Guard, Span, SpanMut};
 use crate::error::{ENOMEM, Error, Result};
 use crate::types::Access;
 
@@ -20,6 +21,8 @@ pub struct Region {
     address: u64,
     domain: u64,
     access: Access,
+    /// For memory that the program might unmap.
+    guard: Option<NonNull<Guard>>,
 }
 
 // SAFETY: the pointer is only ever used through spans, which any thread may copy from and to.
@@ -31,7 +34,15 @@ impl Region {
     /// # Safety
     /// While the region is in a table, the bytes must stay mapped, and writable if `access` allows any writing.
     pub unsafe fn new(start: *mut u8, length: usize, address: u64, domain: u64, access: Access) -> Self {
-        Self { start, length: length as u64, address, domain, access }
+        Self { start, length: length as u64, address, domain, access, guard: None }
+    }
+
+    /// The same, but the bytes may be unmapped if `guard` hears of it.
+    ///
+    /// # Safety
+    /// `guard` must live while the region is in a table.
+    pub unsafe fn guarded_by(self, guard: Option<&Guard>) -> Self {
+        Self { guard: guard.map(NonNull::from), ..self }
     }
 }
 
@@ -113,7 +124,14 @@ impl Regions {
         let offset = reach.address.checked_sub(region.address)?;
         let inside = offset <= region.length && u64::from(reach.length) <= region.length - offset;
         let allowed = *key == reach.key && region.domain == reach.domain && region.access.contains(access);
-        (inside && allowed).then(|| region.start.wrapping_add(offset as usize))
+        let start = (inside && allowed).then(|| region.start.wrapping_add(offset as usize))?;
+        if let Some(guard) = region.guard {
+            // SAFETY: it lives while the region is in the table.
+            unsafe { guard.as_ref() }
+                .enter(start.addr()..start.addr() + reach.length as usize, || Ok(()))
+                .ok()?;
+        }
+        Some(start)
     }
 
     /// The range, if key, domain and bounds are right and the region has `access`.

@@ -72,8 +72,8 @@ impl Span<'_> {
     #[inline(always)]
     pub fn first_words<const N: usize>(self) -> Option<[[u8; 4]; N]> {
         let words = self.start.cast::<Unaligned<u32>>();
-        // SAFETY: the words are inside the span.
         (self.length >= 4 * N).then(|| {
+            // SAFETY: the words are inside the span.
             core::array::from_fn(|index| unsafe { words.add(index).read_volatile() }.0.to_ne_bytes())
         })
     }

@@ -37,7 +37,8 @@ impl Drop for Shared {
 /// Each half's own copy of the geometry, so that the shared cache lines hold only indices.
 struct Slots<T> {
     shared: Arc<Shared>,
-    first: NonNull<T>,
+    /// Not `NonNull`, which is covariant and would let a producer push a `T` that lives shorter than the consumer's.
+    first: *mut T,
     stride: usize,
     tail_len: usize,
     mask: u32,
@@ -54,12 +55,18 @@ impl<T> Slots<T> {
         if cfg!(loom) {
             self.shared.guards[slot].touch();
         }
-        let value = self.first.as_ptr().wrapping_byte_add(slot * self.stride);
+        let value = self.first.wrapping_byte_add(slot * self.stride);
         (value, value.wrapping_add(1).cast())
     }
 }
 
-/// The half that pushes.
+/// The half that pushes. It is invariant in `T`:
+///
+/// ```compile_fail
+/// fn shorten<'a>(producer: adverb::queue::Producer<&'static str>) -> adverb::queue::Producer<&'a str> {
+///     producer
+/// }
+/// ```
 pub struct Producer<T> {
     slots: Slots<T>,
     depth: u32,
@@ -86,7 +93,7 @@ pub fn ring<T: Copy>(depth: u32, tail_len: usize) -> Option<(Producer<T>, Consum
     let guards = (0..if cfg!(loom) { count } else { 0 }).map(|_| Guarded::default()).collect();
     let index = || CachePadded::new(AtomicU32::new(0));
     let shared = Arc::new(Shared { head: index(), tail: index(), memory, layout, guards });
-    let slots = |shared| Slots { shared, first: memory.cast(), stride, tail_len, mask: count - 1 };
+    let slots = |shared| Slots { shared, first: memory.cast().as_ptr(), stride, tail_len, mask: count - 1 };
     Some((
         Producer { slots: slots(shared.clone()), depth, tail: 0, head: 0 },
         Consumer { slots: slots(shared), head: 0, tail: 0 },

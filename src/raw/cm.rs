@@ -1,7 +1,7 @@
 //! Connecting by IP address and port, with the standard connection management messages.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
@@ -14,12 +14,15 @@ use crate::device::soft_cm;
 #[cfg(feature = "verbs")]
 use crate::device::verbs;
 use crate::error::{Error, Result};
+use crate::fork::Local;
 use crate::transport::cm::PrivateDataLimits;
 use crate::types::{
     Capabilities, ConnectConfig, ConnectionEvent, ListenConfig, Offer, QpConfig, QpState, QpType,
 };
 
 const MAX_BACKLOG: u32 = 4096;
+/// What a forked child is told of its parent's connection, whose lock may be held for ever there.
+const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
 impl Device {
     /// Takes connection requests for `port` of the device's IP address, or for any free port if that is 0.
@@ -34,9 +37,9 @@ impl Device {
         }
         Ok(Listener(dispatch!(
             Device,
-            &self.0,
-            |_| self.connection_manager()?.listen(port, config)?.into(),
-            |device| verbs::Listener::new(device, port, config)?.into()
+            self.0.get()?,
+            |_| Local::new(self.connection_manager()?.listen(port, config)?),
+            |device| Local::new(verbs::Listener::new(device, port, config)?)
         )))
     }
 
@@ -51,19 +54,27 @@ impl Device {
         config: &ConnectConfig,
     ) -> Result<Connection> {
         let peer = check_request(offer.qp_type, peer, private_data)?;
-        Ok(Connection(self.connection_manager()?.connect(offer, None, peer, private_data, config)?.into()))
+        Ok(Connection(Local::new(self.connection_manager()?.connect(
+            offer,
+            None,
+            peer,
+            private_data,
+            config,
+        )?)))
     }
 
     fn connection_manager(&self) -> Result<&soft_cm::ConnectionManager> {
         let info = self.info();
-        self.1.as_ref().filter(|_| info.capabilities.contains(Capabilities::CONNECTION_MANAGER)).ok_or_else(
-            || {
+        self.1
+            .get()?
+            .as_ref()
+            .filter(|_| info.capabilities.contains(Capabilities::CONNECTION_MANAGER))
+            .ok_or_else(|| {
                 Error::unsupported(format!(
                     "{} cannot connect by IP address and port; swap endpoints instead",
                     info.name
                 ))
-            },
-        )
+            })
     }
 }
 
@@ -93,12 +104,12 @@ impl QueuePair {
         self.prepare_to_connect()?;
         Ok(Connection(dispatch!(
             QueuePair,
-            &self.inner,
+            self.inner.get()?,
             |qp| {
                 let manager = self.device.connection_manager()?;
-                manager.connect(&self.offer_to(peer)?, Some(qp), peer, private_data, config)?.into()
+                Local::new(manager.connect(&self.offer_to(peer)?, Some(qp), peer, private_data, config)?)
             },
-            |qp| verbs::Connection::start(qp, peer, private_data, config)?.into()
+            |qp| Local::new(verbs::Connection::start(qp, peer, private_data, config)?)
         )))
     }
 
@@ -132,22 +143,22 @@ impl QueuePair {
 }
 
 /// Takes requests for one port. Dropping it refuses those that wait, and leaves its connections alone.
-pub struct Listener(backend::Listener);
+pub struct Listener(Local<backend::Listener>);
 
 impl Listener {
     /// The address and port that it listens on.
     pub fn local_addr(&self) -> SocketAddr {
-        dispatch!(Listener, &self.0, |listener| listener.local_addr())
+        dispatch!(Listener, self.0.peek(), |listener| listener.local_addr())
     }
 
     /// A descriptor that is readable while [`Self::next_request`] has something.
     pub fn event_fd(&self) -> BorrowedFd<'_> {
-        dispatch!(Listener, &self.0, |listener| listener.event_fd())
+        dispatch!(Listener, self.0.peek(), |listener| listener.event_fd())
     }
 
     /// Takes the oldest request, without blocking.
     pub fn next_request(&self) -> Result<Option<ConnectionRequest>> {
-        Ok(dispatch!(Listener, &self.0, |listener| listener.next_request()?.map(Into::into))
+        Ok(dispatch!(Listener, self.0.get()?, |listener| listener.next_request()?.map(Local::new))
             .map(ConnectionRequest))
     }
 
@@ -158,22 +169,22 @@ impl Listener {
 }
 
 /// A peer's wish to connect. Dropping it refuses.
-pub struct ConnectionRequest(backend::Request);
+pub struct ConnectionRequest(Local<backend::Request>);
 
 impl ConnectionRequest {
     /// Where it comes from.
     pub fn peer_addr(&self) -> SocketAddr {
-        dispatch!(Request, &self.0, |request| request.peer_addr())
+        dispatch!(Request, self.0.peek(), |request| request.peer_addr())
     }
 
     /// The requester's private data. Its length does not travel, so it is padded with zeros.
     pub fn private_data(&self) -> &[u8] {
-        dispatch!(Request, &self.0, |request| request.private_data())
+        dispatch!(Request, self.0.peek(), |request| request.private_data())
     }
 
     /// The requester's queue pair.
     pub fn offer(&self) -> &Offer {
-        dispatch!(Request, &self.0, |request| request.offer())
+        dispatch!(Request, self.0.peek(), |request| request.offer())
     }
 
     /// Accepts with `qp`, and waits until both queue pairs are ready. A failure refuses the request.
@@ -190,9 +201,13 @@ impl ConnectionRequest {
         let peer = self.peer_addr();
         Ok(Connection(dispatch!(
             Request,
-            self.0,
-            |request| request.accept(&qp.offer_to(peer)?, Some(qp.inner.alike()?), private_data)?.into(),
-            |request| request.accept(qp.inner.alike()?, private_data)?.into()
+            self.0.into_inner()?,
+            |request| Local::new(request.accept(
+                &qp.offer_to(peer)?,
+                Some(qp.inner.get()?.alike()?),
+                private_data
+            )?),
+            |request| Local::new(request.accept(qp.inner.get()?.alike()?, private_data)?)
         )))
     }
 
@@ -201,8 +216,8 @@ impl ConnectionRequest {
         self.check_acceptance(offer.qp_type, private_data)?;
         dispatch!(
             Request,
-            self.0,
-            |request| Ok(Connection(request.accept(offer, None, private_data)?.into())),
+            self.0.into_inner()?,
+            |request| Ok(Connection(Local::new(request.accept(offer, None, private_data)?))),
             |_| Err(software_only())
         )
     }
@@ -210,7 +225,7 @@ impl ConnectionRequest {
     /// Refuses, with at most 148 bytes of private data, or 136 for UD. More is an error, and refuses with none.
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         check_length(private_data, PrivateDataLimits::of(self.offer().qp_type).reject, "a refusal")?;
-        dispatch!(Request, self.0, |request| request.reject(private_data))
+        dispatch!(Request, self.0.into_inner()?, |request| request.reject(private_data))
     }
 
     fn check_acceptance(&self, qp_type: QpType, private_data: &[u8]) -> Result<()> {
@@ -227,17 +242,17 @@ impl ConnectionRequest {
 /// A connection, or the attempt at one. Dropping it disconnects.
 ///
 /// When either side ends it, its queue pair moves to Error, which flushes what is outstanding.
-pub struct Connection(backend::Connection);
+pub struct Connection(Local<backend::Connection>);
 
 impl Connection {
     /// A descriptor that is readable while [`Self::next_event`] has something.
     pub fn event_fd(&self) -> BorrowedFd<'_> {
-        dispatch!(Connection, &self.0, |connection| connection.event_fd())
+        dispatch!(Connection, self.0.peek(), |connection| connection.event_fd())
     }
 
     /// Takes the oldest event, without blocking.
     pub fn next_event(&self) -> Result<Option<ConnectionEvent>> {
-        dispatch!(Connection, &self.0, |connection| connection.next_event())
+        dispatch!(Connection, self.0.get()?, |connection| connection.next_event())
     }
 
     /// Sleeps until there is an event, and takes it. `None` means that `timeout` has passed.
@@ -257,42 +272,45 @@ impl Connection {
 
     /// This side's IP address and port.
     pub fn local_addr(&self) -> SocketAddr {
-        dispatch!(Connection, &self.0, |connection| connection.local_addr())
+        let Ok(inner) = self.0.get() else { return NOWHERE };
+        dispatch!(Connection, inner, |connection| connection.local_addr())
     }
 
     /// The peer's.
     pub fn peer_addr(&self) -> SocketAddr {
-        dispatch!(Connection, &self.0, |connection| connection.peer_addr())
+        let Ok(inner) = self.0.get() else { return NOWHERE };
+        dispatch!(Connection, inner, |connection| connection.peer_addr())
     }
 
     /// What the peer sent with its request, acceptance or refusal, padded with zeros. Empty until then.
     pub fn private_data(&self) -> Vec<u8> {
-        dispatch!(Connection, &self.0, |connection| connection.private_data())
+        let Ok(inner) = self.0.get() else { return Vec::new() };
+        dispatch!(Connection, inner, |connection| connection.private_data())
     }
 
     /// The peer's queue pair, once it has told. For UD its endpoint is where to send datagrams.
     pub fn peer_offer(&self) -> Option<Offer> {
-        dispatch!(Connection, &self.0, |connection| connection.peer_offer())
+        dispatch!(Connection, self.0.get().ok()?, |connection| connection.peer_offer())
     }
 
     /// Why it has [`Failed`](ConnectionEvent::Failed): `ECONNREFUSED` or `ETIMEDOUT`, as a rule.
     pub fn error(&self) -> Option<Error> {
-        dispatch!(Connection, &self.0, |connection| connection.error())
+        self.0.get().map_or_else(Some, |inner| dispatch!(Connection, inner, |connection| connection.error()))
     }
 
     /// After a refusal, the InfiniBand specification's reason: 8 if nothing listens, 28 if the program said no.
     pub fn reject_reason(&self) -> Option<u16> {
-        dispatch!(Connection, &self.0, |connection| connection.reject_reason())
+        dispatch!(Connection, self.0.get().ok()?, |connection| connection.reject_reason())
     }
 
     /// Confirms, after [`ConnectionEvent::Accepted`], that the queue pair is ready.
     pub fn establish(&self) -> Result<()> {
-        dispatch!(Connection, &self.0, |connection| connection.establish(), |_| Err(software_only()))
+        dispatch!(Connection, self.0.get()?, |connection| connection.establish(), |_| Err(software_only()))
     }
 
     /// Ends the connection or the attempt, without waiting. `Disconnected` follows, within 3 s on a software device.
     pub fn disconnect(&self) -> Result<()> {
-        dispatch!(Connection, &self.0, |connection| connection.disconnect())
+        dispatch!(Connection, self.0.get()?, |connection| connection.disconnect())
     }
 }
 

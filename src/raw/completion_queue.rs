@@ -6,19 +6,20 @@ use std::os::fd::BorrowedFd;
 use super::backend::{self, Holds, dispatch};
 use crate::device::soft;
 use crate::error::Result;
+use crate::fork::Local;
 use crate::types::Completion;
 
 /// Where requests report their end. Clones share it.
 ///
 /// On a software device it cannot overflow: while it is full, requests wait to complete.
 #[derive(Clone)]
-pub struct CompletionQueue(pub(super) backend::CompletionQueue);
+pub struct CompletionQueue(pub(super) Local<backend::CompletionQueue>);
 
 impl CompletionQueue {
     #[cfg(all(feature = "capi", feature = "verbs"))]
     #[inline]
     pub(crate) fn on_hardware(&self) -> Option<&crate::device::verbs::CompletionQueue> {
-        backend::Holds::get(&self.0)
+        backend::Holds::get(self.0.get().ok()?)
     }
 
     /// Moves completions into the start of `out`, and returns how many. It never blocks.
@@ -38,12 +39,12 @@ impl CompletionQueue {
     #[inline]
     pub unsafe fn poll_uninit(&self, out: &mut [MaybeUninit<Completion>]) -> Result<usize> {
         // SAFETY: the caller's promise is the same.
-        dispatch!(CompletionQueue, &self.0, |cq| Ok(unsafe { cq.poll(out) }), |cq| cq.poll(out))
+        dispatch!(CompletionQueue, self.0.get()?, |cq| Ok(unsafe { cq.poll(out) }), |cq| cq.poll(out))
     }
 
     /// The completions that it holds, which may be more than were asked for.
     pub fn depth(&self) -> u32 {
-        dispatch!(CompletionQueue, &self.0, |cq| cq.depth())
+        dispatch!(CompletionQueue, self.0.peek(), |cq| cq.depth())
     }
 
     /// Changes its depth, and keeps the completions that it holds. Software devices only.
@@ -51,7 +52,7 @@ impl CompletionQueue {
     /// # Safety
     /// No other thread may be polling or resizing this queue.
     pub unsafe fn resize(&self, depth: u32) -> Result<()> {
-        let cq: &soft::CompletionQueue = self.0.in_software("resize a completion queue")?;
+        let cq: &soft::CompletionQueue = self.0.get()?.in_software("resize a completion queue")?;
         super::check_cq_depth(depth, &cq.device_info().limits)?;
         // SAFETY: the caller's promise is the same.
         unsafe { cq.resize(depth) }
@@ -62,7 +63,7 @@ impl CompletionQueue {
     /// # Safety
     /// No other thread may be polling or resizing this queue.
     pub unsafe fn discard(&self, qpn: u32) -> Result<()> {
-        let cq: &soft::CompletionQueue = self.0.in_software("discard completions")?;
+        let cq: &soft::CompletionQueue = self.0.get()?.in_software("discard completions")?;
         // SAFETY: the caller's promise is the same.
         unsafe { cq.discard(qpn) };
         Ok(())
@@ -71,16 +72,16 @@ impl CompletionQueue {
     /// Asks for one event on [`Self::event_fd`] at the next completion; with `solicited_only`, at the next failure
     /// or solicited receive. Poll again after arming, since earlier completions raise none.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
-        dispatch!(CompletionQueue, &self.0, |cq| cq.arm(solicited_only))
+        dispatch!(CompletionQueue, self.0.get()?, |cq| cq.arm(solicited_only))
     }
 
     /// The descriptor that is readable while an event waits, if the queue was created with `events`.
     pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
-        dispatch!(CompletionQueue, &self.0, |cq| cq.event_fd())
+        dispatch!(CompletionQueue, self.0.peek(), |cq| cq.event_fd())
     }
 
     /// Takes one event if there is any, without blocking.
     pub fn take_event(&self) -> Result<bool> {
-        dispatch!(CompletionQueue, &self.0, |cq| cq.take_event())
+        dispatch!(CompletionQueue, self.0.get()?, |cq| cq.take_event())
     }
 }

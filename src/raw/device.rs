@@ -1,17 +1,19 @@
 //! Opening a device, and what belongs to it as a whole.
 
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use super::backend::{self, dispatch};
 use super::{CompletionQueue, ProtectionDomain, check_cq_depth, choice};
 use crate::device::soft_cm;
 use crate::error::Result;
+use crate::fork::Local;
 use crate::options::DeviceName;
 use crate::types::{Counters, CqConfig, DeviceInfo, Event};
 
 /// An open RDMA device. Clones share it.
 #[derive(Clone)]
-pub struct Device(pub(super) backend::Device, pub(super) Option<soft_cm::ConnectionManager>);
+pub struct Device(pub(super) Local<backend::Device>, pub(super) Local<Option<soft_cm::ConnectionManager>>);
 
 impl Device {
     /// Opens `udp:IP`, `udp:IFNAME`, `udp:SUBNET`, `xdp:IFNAME`, `shm:NAME`, `verbs:DEVICE` or `auto`, with options
@@ -23,26 +25,27 @@ impl Device {
     fn new(device: backend::Device) -> Self {
         let manager =
             dispatch!(Device, &device, |device| Some(soft_cm::ConnectionManager::new(device)), |_| None);
-        Self(device, manager)
+        Self(Local::new(device), Local::new(manager))
     }
 
     /// What it is and what it can do.
     pub fn info(&self) -> &DeviceInfo {
-        dispatch!(Device, &self.0, |device| device.info())
+        dispatch!(Device, self.0.peek(), |device| device.info())
     }
 
     /// Creates a protection domain. A queue pair reaches only the regions of its own.
     pub fn create_pd(&self) -> Result<ProtectionDomain> {
-        let inner = dispatch!(Device, &self.0, |device| device.create_pd().into(), |device| device
-            .create_pd()?
-            .into());
-        Ok(ProtectionDomain { device: self.clone(), inner })
+        let inner =
+            dispatch!(Device, self.0.get()?, |device| Local::new(device.create_pd()), |device| Local::new(
+                device.create_pd()?
+            ));
+        Ok(ProtectionDomain { device: self.clone(), inner, monitor: Local::new(Arc::default()) })
     }
 
     /// Creates a completion queue.
     pub fn create_cq(&self, config: &CqConfig) -> Result<CompletionQueue> {
         check_cq_depth(config.depth, &self.info().limits)?;
-        Ok(CompletionQueue(dispatch!(Device, &self.0, |device| device.create_cq(config)?.into())))
+        Ok(CompletionQueue(dispatch!(Device, self.0.get()?, |device| Local::new(device.create_cq(config)?))))
     }
 
     /// Sends, receives and retransmits what is due, without blocking.
@@ -51,21 +54,27 @@ impl Device {
     /// progress thread. On hardware it does nothing.
     #[inline]
     pub fn progress(&self) {
-        dispatch!(Device, &self.0, |device| device.progress(), |_| ());
+        let _ = self.try_progress();
+    }
+
+    #[inline]
+    pub(crate) fn try_progress(&self) -> Result<()> {
+        dispatch!(Device, self.0.get()?, |device| device.progress(), |_| ());
+        Ok(())
     }
 
     /// Totals for the device and all its queue pairs, past and present.
     pub fn counters(&self) -> Result<Counters> {
-        dispatch!(Device, &self.0, |device| Ok(device.counters()), |device| device.counters())
+        dispatch!(Device, self.0.get()?, |device| Ok(device.counters()), |device| device.counters())
     }
 
     /// A descriptor that is readable while [`Self::next_event`] has something.
     pub fn event_fd(&self) -> BorrowedFd<'_> {
-        dispatch!(Device, &self.0, |device| device.event_fd())
+        dispatch!(Device, self.0.peek(), |device| device.event_fd())
     }
 
     /// Takes the oldest asynchronous event, without blocking.
     pub fn next_event(&self) -> Result<Option<Event>> {
-        dispatch!(Device, &self.0, |device| Ok(device.next_event()), |device| device.next_event())
+        dispatch!(Device, self.0.get()?, |device| Ok(device.next_event()), |device| device.next_event())
     }
 }

@@ -6,6 +6,8 @@
 //! - registered memory stays mapped, and is not behind a Rust reference while a request or a peer may touch it;
 //! - the pointers inside a request are valid while it is being posted;
 //! - each send queue, receive queue and completion queue is used by one thread at a time.
+//!
+//! In a forked child the parent's handles fail with `EBADF`, and dropping them does nothing.
 
 #![allow(unsafe_code)]
 
@@ -25,7 +27,12 @@ pub use protection_domain::{AddressHandle, MemoryRegion, ProtectionDomain};
 pub use queue_pair::{QpQueues, QueuePair};
 pub use shared_receive_queue::SharedReceiveQueue;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, PostError, Result};
+
+#[cold]
+fn nothing_posted(error: Error) -> PostError {
+    PostError { posted: 0, error }
+}
 
 /// Refuses a value past a device's limit, by the limit's name.
 fn within(what: &str, value: u32, limit_name: &str, limit: u32) -> Result<()> {

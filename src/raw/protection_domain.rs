@@ -1,18 +1,23 @@
 //! Protection domains, with their regions and address handles.
 
 use std::ffi::c_void;
+use std::sync::{Arc, OnceLock};
 
 use super::backend::{self, Holds, dispatch};
 use super::{Device, QpQueues, QueuePair, SharedReceiveQueue, within};
 use crate::device::soft;
 use crate::error::{Error, Result};
+use crate::fork::Local;
+use crate::memory::{Monitor, Watch};
 use crate::types::{Access, Address, QpConfig, Sge, SrqConfig};
 
 /// A set of regions and the queue pairs that may reach them. Clones share it.
 #[derive(Clone)]
 pub struct ProtectionDomain {
     pub(super) device: Device,
-    pub(super) inner: backend::ProtectionDomain,
+    pub(super) inner: Local<backend::ProtectionDomain>,
+    /// Kept from the first region on, so that registering and deregistering does not start a thread each time.
+    pub(super) monitor: Local<Arc<OnceLock<Arc<Monitor>>>>,
 }
 
 impl ProtectionDomain {
@@ -22,6 +27,8 @@ impl ProtectionDomain {
     }
 
     /// Registers `length` bytes at `start`. A software device touches and pins none of them.
+    ///
+    /// It fails with `EFAULT` unless all are mapped, and writable if `access` allows any writing.
     ///
     /// # Safety
     /// The memory must stay mapped, and writable if `access` allows any writing, until the region is dropped.
@@ -43,12 +50,59 @@ impl ProtectionDomain {
         access: Access,
     ) -> Result<MemoryRegion> {
         check_region(start, length, address, access)?;
-        // SAFETY: the caller keeps the memory mapped until the region is dropped.
-        let inner = unsafe {
-            dispatch!(ProtectionDomain, &self.inner, |pd| pd.register(start, length, address, access)?.into())
+        let watch =
+            dispatch!(ProtectionDomain, self.inner.get()?, |_| self.watch(start, length, access)?, |_| None);
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.add_region(start, length, address, access, watch) }
+    }
+
+    /// Like [`Self::register_at`], for an arena or buffer that the region keeps alive, and that needs no watching.
+    ///
+    /// # Safety
+    /// As for [`Self::register`].
+    pub(crate) unsafe fn register_owned(
+        &self,
+        start: *mut u8,
+        length: usize,
+        address: u64,
+        access: Access,
+    ) -> Result<MemoryRegion> {
+        check_region(start, length, address, access)?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.add_region(start, length, address, access, None) }
+    }
+
+    fn watch(&self, start: *mut u8, length: usize, access: Access) -> Result<Option<Watch>> {
+        if length == 0 {
+            return Ok(None);
+        }
+        let kept = self.monitor.get()?;
+        let monitor = kept.get().cloned().map_or_else(Monitor::shared, Ok)?;
+        let range = start.addr()..start.addr() + length;
+        kept.get_or_init(|| monitor).watch(range, access.contains(Access::LOCAL_WRITE)).map(Some)
+    }
+
+    /// # Safety
+    /// As for [`Self::register`].
+    unsafe fn add_region(
+        &self,
+        start: *mut u8,
+        length: usize,
+        address: u64,
+        access: Access,
+        watch: Option<Watch>,
+    ) -> Result<MemoryRegion> {
+        // SAFETY: the caller keeps the memory mapped, and the watch is dropped after the registration.
+        let inner: backend::MemoryRegion = unsafe {
+            dispatch!(
+                ProtectionDomain,
+                self.inner.get()?,
+                |pd| pd.register(start, length, address, access, watch.as_ref().map(Watch::guard))?.into(),
+                |pd| pd.register(start, length, address, access)?.into()
+            )
         };
         let (lkey, rkey) = dispatch!(MemoryRegion, &inner, |mr| (mr.key(), mr.key()), |mr| mr.keys());
-        Ok(MemoryRegion { address, length, lkey, rkey, inner })
+        Ok(MemoryRegion { address, length, lkey, rkey, inner: Local::new(inner), watch: Local::new(watch) })
     }
 
     /// Makes `region` what [`Self::register_at`] would give, but keeps its keys. Software devices only.
@@ -65,11 +119,13 @@ impl ProtectionDomain {
         address: u64,
         access: Access,
     ) -> Result<()> {
-        let pd: &soft::ProtectionDomain = self.inner.in_software("change a region in place")?;
+        let pd: &soft::ProtectionDomain = self.inner.get()?.in_software("change a region in place")?;
         check_region(start, length, address, access)?;
-        // SAFETY: the caller keeps the memory mapped until the region is dropped.
-        unsafe { pd.reregister(region.inner.alike()?, start, length, address, access) }?;
-        (region.address, region.length) = (address, length);
+        let watch = self.watch(start, length, access)?;
+        let guard = watch.as_ref().map(Watch::guard);
+        // SAFETY: the caller keeps the memory mapped, and the watch is dropped after the registration.
+        unsafe { pd.reregister(region.inner.get()?.alike()?, start, length, address, access, guard) }?;
+        (region.address, region.length, region.watch) = (address, length, Local::new(watch));
         Ok(())
     }
 
@@ -86,14 +142,16 @@ impl ProtectionDomain {
         }
         within("the shared receive queue's depth", config.depth, "max_queue_depth", limits.max_queue_depth)?;
         within("max_sges", config.max_sges, "max_sges", limits.max_sges)?;
-        Ok(SharedReceiveQueue(dispatch!(ProtectionDomain, &self.inner, |pd| pd.create_srq(config)?.into())))
+        Ok(SharedReceiveQueue(dispatch!(ProtectionDomain, self.inner.get()?, |pd| Local::new(
+            pd.create_srq(config)?
+        ))))
     }
 
     /// Finds the way to a peer for UD sends.
     pub fn create_address_handle(&self, address: &Address) -> Result<AddressHandle> {
-        Ok(AddressHandle(dispatch!(ProtectionDomain, &self.inner, |pd| pd
-            .create_address_handle(address)?
-            .into())))
+        Ok(AddressHandle(dispatch!(ProtectionDomain, self.inner.get()?, |pd| Local::new(
+            pd.create_address_handle(address)?
+        ))))
     }
 }
 
@@ -119,7 +177,8 @@ fn check_region(start: *mut u8, length: usize, address: u64, access: Access) -> 
 
 /// Registered memory. Once it is dropped, no request or peer touches that memory again.
 pub struct MemoryRegion {
-    inner: backend::MemoryRegion,
+    inner: Local<backend::MemoryRegion>,
+    watch: Local<Option<Watch>>,
     address: u64,
     length: usize,
     lkey: u32,
@@ -159,12 +218,12 @@ impl MemoryRegion {
 }
 
 /// The way to a peer, for UD sends. On hardware it must outlive the requests that name it.
-pub struct AddressHandle(backend::AddressHandle);
+pub struct AddressHandle(Local<backend::AddressHandle>);
 
 impl AddressHandle {
     /// The value for [`SendRequest::address_handle`](crate::SendRequest::address_handle). Moving the handle keeps it valid.
     #[inline]
     pub fn as_ptr(&self) -> *const c_void {
-        dispatch!(AddressHandle, &self.0, |handle| handle.as_ptr())
+        dispatch!(AddressHandle, self.0.peek(), |handle| handle.as_ptr())
     }
 }

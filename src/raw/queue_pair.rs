@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 
 use super::backend::{self, Holds, dispatch};
-use super::{CompletionQueue, Device, ProtectionDomain, SharedReceiveQueue, within};
+use super::{CompletionQueue, Device, ProtectionDomain, SharedReceiveQueue, nothing_posted, within};
 use crate::error::{Error, PostError, Result};
+use crate::fork::Local;
 use crate::types::{Counters, Endpoint, QpAttributes, QpConfig, QpState, QpType, RecvRequest, SendRequest};
 
 /// The queues that a queue pair is tied to.
@@ -26,7 +27,7 @@ impl<'a> From<&'a CompletionQueue> for QpQueues<'a> {
 
 /// A send queue and a receive queue. Dropping it discards what is outstanding, with no completion.
 pub struct QueuePair {
-    pub(super) inner: backend::QueuePair,
+    pub(super) inner: Local<backend::QueuePair>,
     pub(super) device: Device,
 }
 
@@ -34,7 +35,7 @@ impl QueuePair {
     #[cfg(all(feature = "capi", feature = "verbs"))]
     #[inline]
     pub(crate) fn on_hardware(&self) -> Option<&crate::device::verbs::QueuePair> {
-        backend::Holds::get(&self.inner)
+        backend::Holds::get(self.inner.get().ok()?)
     }
 
     pub(super) fn new(pd: &ProtectionDomain, config: &QpConfig, queues: QpQueues<'_>) -> Result<Self> {
@@ -55,11 +56,12 @@ impl QueuePair {
         }
         let read_depth = config.read_depth.min(limits.max_read_depth.try_into().unwrap_or(u8::MAX));
         let config = QpConfig { read_depth, max_inline, ..*config };
-        let inner = dispatch!(ProtectionDomain, &pd.inner, |pd| {
-            let srq = queues.srq.map(|srq| srq.0.alike()).transpose()?;
-            pd.create_qp(&config, queues.send_cq.0.alike()?, queues.recv_cq.0.alike()?, srq)?.into()
+        let inner: backend::QueuePair = dispatch!(ProtectionDomain, pd.inner.get()?, |pd| {
+            let srq = queues.srq.map(|srq| srq.0.get()?.alike()).transpose()?;
+            pd.create_qp(&config, queues.send_cq.0.get()?.alike()?, queues.recv_cq.0.get()?.alike()?, srq)?
+                .into()
         });
-        let qp = Self { inner, device: pd.device.clone() };
+        let qp = Self { inner: Local::new(inner), device: pd.device.clone() };
         qp.modify(&QpState::Init.into())?;
         if config.qp_type == QpType::Ud {
             qp.modify(&QpState::ReadyToReceive.into())?;
@@ -76,22 +78,22 @@ impl QueuePair {
     /// Its number, as completions and peers know it.
     #[inline]
     pub fn qpn(&self) -> u32 {
-        dispatch!(QueuePair, &self.inner, |qp| qp.qpn())
+        dispatch!(QueuePair, self.inner.peek(), |qp| qp.qpn())
     }
 
     /// What the device granted, which may be more than was asked for.
     pub fn config(&self) -> &QpConfig {
-        dispatch!(QueuePair, &self.inner, |qp| qp.config())
+        dispatch!(QueuePair, self.inner.peek(), |qp| qp.config())
     }
 
     /// What a peer needs to reach it. A reset changes the PSN.
     pub fn endpoint(&self) -> Result<Endpoint> {
-        dispatch!(QueuePair, &self.inner, |qp| Ok(qp.endpoint()), |qp| qp.endpoint())
+        dispatch!(QueuePair, self.inner.get()?, |qp| Ok(qp.endpoint()), |qp| qp.endpoint())
     }
 
     /// Like [`Self::endpoint`], with the GID and MTU of the route to `peer`. Use it where the two sides' routes differ.
     pub fn endpoint_toward(&self, peer: IpAddr) -> Result<Endpoint> {
-        dispatch!(QueuePair, &self.inner, |qp| qp.endpoint_toward(peer))
+        dispatch!(QueuePair, self.inner.get()?, |qp| qp.endpoint_toward(peer))
     }
 
     /// Connects an RC or UC queue pair in Init (or Reset) to the peer's, with the smaller of the two path MTUs.
@@ -113,7 +115,7 @@ impl QueuePair {
                 ));
             }
         }
-        let mtu = dispatch!(QueuePair, &self.inner, |qp| qp.mtu_toward(peer))?.min(peer.mtu);
+        let mtu = dispatch!(QueuePair, self.inner.get()?, |qp| qp.mtu_toward(peer))?.min(peer.mtu);
         self.modify(&QpAttributes {
             destination: Some(peer.into()),
             remote_qpn: Some(peer.qpn),
@@ -132,12 +134,12 @@ impl QueuePair {
                 .map(|value| value.unwrap_or(0));
         check_timers(timeout, retry_count, rnr_retry, min_rnr_timer)?;
         changes.mtu.map_or(Ok(()), check_mtu)?;
-        dispatch!(QueuePair, &self.inner, |qp| qp.modify(changes))
+        dispatch!(QueuePair, self.inner.get()?, |qp| qp.modify(changes))
     }
 
     /// Its state, and every attribute that has a value.
     pub fn query(&self) -> Result<QpAttributes> {
-        dispatch!(QueuePair, &self.inner, |qp| Ok(qp.query()), |qp| qp.query())
+        dispatch!(QueuePair, self.inner.get()?, |qp| Ok(qp.query()), |qp| qp.query())
     }
 
     /// Its state.
@@ -147,7 +149,7 @@ impl QueuePair {
 
     /// Its totals since it was created.
     pub fn counters(&self) -> Result<Counters> {
-        dispatch!(QueuePair, &self.inner, |qp| Ok(qp.counters()), |qp| qp.device().counters())
+        dispatch!(QueuePair, self.inner.get()?, |qp| Ok(qp.counters()), |qp| qp.device().counters())
     }
 
     /// Posts send requests in order. A slot is free again once its request, or a later one, has completed.
@@ -158,7 +160,9 @@ impl QueuePair {
     #[inline]
     pub unsafe fn post_send(&self, requests: &[SendRequest]) -> std::result::Result<(), PostError> {
         // SAFETY: the caller's promise is the same.
-        unsafe { dispatch!(QueuePair, &self.inner, |qp| qp.post_send(requests)) }
+        unsafe {
+            dispatch!(QueuePair, self.inner.get().map_err(nothing_posted)?, |qp| qp.post_send(requests))
+        }
     }
 
     /// Fails if a request is wrong or the send queue lacks room for all of them, and posts nothing. Call it before
@@ -168,7 +172,7 @@ impl QueuePair {
     /// As for [`Self::post_send`].
     pub unsafe fn check_sends(&self, requests: &[SendRequest]) -> Result<()> {
         let qp: &crate::device::soft::QueuePair =
-            self.inner.in_software("check requests without posting them")?;
+            self.inner.get()?.in_software("check requests without posting them")?;
         // SAFETY: the caller's promise is the same.
         unsafe { qp.check_sends(requests) }
     }
@@ -180,7 +184,9 @@ impl QueuePair {
     #[inline]
     pub unsafe fn post_recv(&self, requests: &[RecvRequest]) -> std::result::Result<(), PostError> {
         // SAFETY: the caller's promise is the same.
-        unsafe { dispatch!(QueuePair, &self.inner, |qp| qp.post_recv(requests)) }
+        unsafe {
+            dispatch!(QueuePair, self.inner.get().map_err(nothing_posted)?, |qp| qp.post_recv(requests))
+        }
     }
 }
 

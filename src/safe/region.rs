@@ -39,7 +39,7 @@ pub struct Region {
 impl Region {
     pub(super) fn new(domain: &Arc<Domain>, buffer: &Buffer, address: u64, access: Access) -> Result<Self> {
         // SAFETY: the region's share keeps the bytes mapped, and while it lasts no slice of them exists.
-        let raw = unsafe { domain.raw.register_at(buffer.as_ptr(), buffer.size(), address, access) }?;
+        let raw = unsafe { domain.raw.register_owned(buffer.as_ptr(), buffer.size(), address, access) }?;
         Ok(Self { raw, buffer: buffer.clone(), domain: domain.clone(), claims: Claims::default() })
     }
 
@@ -78,7 +78,7 @@ impl Region {
                 if self.load_u8(offset) == value {
                     return Ok(Some(()));
                 }
-                self.domain.raw.device().progress();
+                self.domain.raw.device().try_progress()?;
                 Ok(None)
             },
         )

@@ -9,12 +9,10 @@ use netlink_socket2::NetlinkSocket;
 
 use super::bpf::{self, Link};
 use super::interface::Interface;
-use super::program::{self, Filter, Stamping};
+use super::program::{self, Filter, Stamping, Tags};
 use super::queue::Queue;
 use super::types::Mode;
 use crate::error::{Error, Result};
-
-const TIMESTAMP_FUNCTION: &str = "bpf_xdp_metadata_rx_timestamp";
 
 pub struct Attachment {
     _link: Link,
@@ -27,54 +25,70 @@ pub struct Attachment {
 }
 
 impl Attachment {
+    /// If `filter` wants tags from the driver and the kernel refuses that, `otherwise` is asked where they are.
     pub fn new(
         netlink: &mut NetlinkSocket,
         interface: &Interface,
         filter: &Filter,
         mode: Option<Mode>,
         stamping: Stamping,
+        otherwise: impl FnOnce() -> Tags,
     ) -> Result<Self> {
         let sockets =
             bpf::create_socket_map(interface.max_queues).map_err(|e| bpf_failure("create a BPF map", e))?;
-        let load =
-            |stamping, device| bpf::load(&program::generate(filter, stamping, sockets.as_fd()), device);
-        // Generic mode refuses a program that is bound to its device, so it has no hardware timestamps.
-        let portable = match stamping {
-            Stamping::Off => load(Stamping::Off, None),
-            _ => load(Stamping::Software, None).or_else(|_| load(Stamping::InHeader, None)),
+        let mut notes = Vec::new();
+        // Some kernels refuse a program that uses the metadata area.
+        let load = |tags, stamping, device| {
+            let filter = Filter { tags, ..filter.clone() };
+            let with = |stamping| bpf::load(&program::generate(&filter, stamping, sockets.as_fd()), device);
+            with(stamping)
+                .or_else(|e| if stamping == Stamping::Software { with(Stamping::InHeader) } else { Err(e) })
         };
-        let portable = portable.map_err(|e| match e.raw_os_error() {
+        let portable_stamping = if stamping == Stamping::Off { Stamping::Off } else { Stamping::Software };
+        let is_native = mode != Some(Mode::Generic) && !interface.is_bond;
+        let attach_bound = |tags, stamping| {
+            let program = load(tags, stamping, Some(interface.index))?;
+            Link::attach(program.as_fd(), interface.index, bpf::NATIVE)
+        };
+        let attach_with_hardware_stamps = |tags, notes: &mut Vec<String>| {
+            let attached =
+                (is_native && stamping != portable_stamping).then(|| attach_bound(tags, stamping))?;
+            attached.map_err(|e| notes.push(format!("no hardware RX timestamps: {e}"))).ok()
+        };
+
+        // A program that calls the driver is bound to its device, which generic mode refuses.
+        if is_native && let tags @ Tags::FromDriver(_) = filter.tags {
+            let stamped = attach_with_hardware_stamps(tags, &mut Vec::new());
+            let hardware_stamps = stamped.is_some();
+            if let Some(_link) = stamped.or_else(|| attach_bound(tags, portable_stamping).ok()) {
+                return Ok(Self { _link, sockets, native: true, hardware_stamps, notes });
+            }
+        }
+        let tags = otherwise();
+        if let Some(_link) = attach_with_hardware_stamps(tags, &mut notes) {
+            return Ok(Self { _link, sockets, native: true, hardware_stamps: true, notes });
+        }
+        let portable = load(tags, portable_stamping, None).map_err(|e| match e.raw_os_error() {
             Some(libc::EINVAL) if stamping != Stamping::Off => {
                 Error::os("load the XDP program", e).cure("timestamps need Linux 6.1")
             }
             _ => bpf_failure("load the XDP program", e),
         })?;
-        let mut notes = Vec::new();
 
         if mode != Some(Mode::Generic) {
-            let bound =
-                matches!(stamping, Stamping::Hardware(_)).then(|| load(stamping, Some(interface.index)));
-            let bound = bound.and_then(|loaded| {
-                loaded.map_err(|e| notes.push(format!("no hardware RX timestamps: {e}"))).ok()
-            });
-            let program = bound.as_ref().unwrap_or(&portable).as_fd();
             let (errno, reason) = if interface.is_bond {
                 (libc::EOPNOTSUPP, "a bond's members cannot redirect to its sockets".into())
             } else {
-                match Link::attach(program, interface.index, bpf::NATIVE) {
+                match Link::attach(portable.as_fd(), interface.index, bpf::NATIVE) {
                     Ok(_link) => {
-                        return Ok(Self {
-                            _link,
-                            sockets,
-                            native: true,
-                            hardware_stamps: bound.is_some(),
-                            notes,
-                        });
+                        return Ok(Self { _link, sockets, native: true, hardware_stamps: false, notes });
                     }
                     Err(error) if is_occupied(&error) => return Err(occupied(interface)),
                     Err(error) => (
                         error.raw_os_error().unwrap_or(libc::EIO),
-                        interface.why_not_native(netlink, program).unwrap_or_else(|| error.to_string()),
+                        interface
+                            .why_not_native(netlink, portable.as_fd())
+                            .unwrap_or_else(|| error.to_string()),
                     ),
                 }
             };
@@ -100,19 +114,6 @@ impl Attachment {
         bpf::insert_socket(self.sockets.as_fd(), queue.id, queue.as_fd())
             .map_err(|e| Error::os(format_args!("give queue {} to the XDP program", queue.id), e))
     }
-}
-
-/// The kernel's BTF ID for the function that reads a frame's hardware timestamp.
-pub fn find_timestamp_function() -> io::Result<u32> {
-    struct Bytes(Vec<u8>);
-    impl btfparse::Readable for Bytes {
-        fn read(&self, offset: u64, buffer: &mut [u8]) -> btfparse::Result<()> {
-            Ok(io::Read::read_exact(&mut self.0.get(offset as usize..).unwrap_or_default(), buffer)?)
-        }
-    }
-    let types = btfparse::TypeInformation::new(&Bytes(std::fs::read("/sys/kernel/btf/vmlinux")?))
-        .map_err(|e| io::Error::other(e.message().to_owned()))?;
-    types.id_of(TIMESTAMP_FUNCTION).ok_or_else(|| io::Error::other(format!("it lacks {TIMESTAMP_FUNCTION}")))
 }
 
 pub fn occupied(interface: &Interface) -> Error {
@@ -154,7 +155,7 @@ mod tests {
 
     fn filter(vlan: u16) -> Filter {
         let addresses = ["192.0.2.1", "203.0.113.200", "2001:db8::1"].map(|ip| ip.parse().unwrap()).into();
-        Filter { mac: [4; 6], addresses, port: 50000, vlan }
+        Filter { mac: [4; 6], addresses, port: 50000, vlan, tags: Tags::InFrame }
     }
 
     fn frame(destination: &str, vlan: Option<u16>) -> Vec<u8> {
@@ -176,14 +177,18 @@ mod tests {
                 bpf::load(&program::generate(&filter(vlan), stamping, sockets.as_fd()), None).unwrap();
             let verdict = |frame: &[u8]| bpf::test_run(program.as_fd(), frame).unwrap();
             for ours in ["192.0.2.1:50000", "203.0.113.200:50000", "[2001:db8::1]:50000"] {
-                assert_eq!(verdict(&frame(ours, None)), REDIRECT, "{ours}");
+                assert_eq!(
+                    verdict(&frame(ours, None)),
+                    if vlan == 0 { REDIRECT } else { PASS },
+                    "{ours} untagged"
+                );
                 assert_eq!(verdict(&frame(ours, Some(0x6000 | vlan))), REDIRECT, "{ours} with a priority");
                 assert_eq!(verdict(&frame(ours, Some(101))), PASS, "{ours} on another VLAN");
                 let whole = frame(ours, Some(vlan));
                 assert_eq!(verdict(&whole[..whole.len() - 1]), PASS, "{ours} cut short");
             }
             for other in ["192.0.2.1:50001", "192.0.2.2:50000", "[2001:db8::1]:53", "[2001:db8::2]:50000"] {
-                assert_eq!(verdict(&frame(other, None)), PASS, "{other}");
+                assert_eq!(verdict(&frame(other, Some(vlan))), PASS, "{other}");
             }
             for (what, ours, at, byte) in [
                 ("ARP", "192.0.2.1:50000", 13, 0x06),
@@ -193,8 +198,8 @@ mod tests {
                 ("TCP", "192.0.2.1:50000", 23, 6),
                 ("ICMPv6", "[2001:db8::1]:50000", 20, 58),
             ] {
-                let mut frame = frame(ours, None);
-                frame[at] = byte;
+                let mut frame = frame(ours, Some(vlan));
+                frame[at + 4] = byte;
                 assert_eq!(verdict(&frame), PASS, "{what}");
             }
         }
@@ -205,16 +210,22 @@ mod tests {
     #[ignore = "some kernels refuse bpf_xdp_adjust_meta, so the xdp-guest suite runs it"]
     fn the_program_for_hardware_timestamps_passes_the_verifier_and_attaches() {
         let Some([here, _there]) = Namespace::pair(1500) else { return };
-        let Ok(function) = find_timestamp_function() else {
+        let Ok(function) = super::super::btf::find_function("bpf_xdp_metadata_rx_timestamp") else {
             return test_support::skip("this kernel has no BTF for XDP metadata");
         };
         here.run(|| {
             let mut netlink = NetlinkSocket::new();
             let interface = Interface::named(&mut netlink, "v0").unwrap();
             assert!(interface.offloads(&mut netlink).rx_timestamp);
-            let attached =
-                Attachment::new(&mut netlink, &interface, &filter(0), None, Stamping::Hardware(function))
-                    .unwrap();
+            let attached = Attachment::new(
+                &mut netlink,
+                &interface,
+                &filter(0),
+                None,
+                Stamping::Hardware(function),
+                || Tags::InFrame,
+            )
+            .unwrap();
             assert!(attached.native && attached.hardware_stamps, "{:?}", attached.notes);
         });
     }

@@ -8,6 +8,8 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
+use crate::fork::CloseOnFork;
+
 const MAP_CREATE: u32 = 0;
 const MAP_UPDATE_ELEM: u32 = 2;
 const PROG_LOAD: u32 = 5;
@@ -121,18 +123,20 @@ pub fn load(program: &[Instruction], device: Option<u32>) -> io::Result<OwnedFd>
 }
 
 /// An attached program. The kernel detaches it if the process dies, and never lets it replace another.
-pub struct Link(OwnedFd);
+pub struct Link(CloseOnFork<OwnedFd>);
 
 impl Link {
     /// `mode` is [`NATIVE`] or [`GENERIC`].
     pub fn attach(program: BorrowedFd<'_>, interface: u32, mode: u32) -> io::Result<Self> {
         // SAFETY: these are the command's first four words, and none is an address.
-        unsafe { create(LINK_CREATE, &mut [number(program), interface, ATTACH_TYPE_XDP, mode]) }.map(Self)
+        unsafe { create(LINK_CREATE, &mut [number(program), interface, ATTACH_TYPE_XDP, mode]) }
+            .map(CloseOnFork::new)
+            .map(Self)
     }
 }
 
 impl Drop for Link {
-    /// Closing would not be enough while a child, between `fork` and `exec`, has the descriptor too.
+    /// Closing would not be enough while a child, between `vfork` and `exec`, has the descriptor too.
     fn drop(&mut self) {
         // SAFETY: the command takes one word, the descriptor.
         let _ = unsafe { call(LINK_DETACH, &mut self.0.as_raw_fd()) };

@@ -33,6 +33,8 @@ pub struct Interface {
     /// A bond, whose members would run a native program and could not redirect to its sockets.
     pub is_bond: bool,
     pub is_virtio: bool,
+    /// It is made in software, as veth, bonds and bridges are, so frames reach it with their VLAN tags set aside.
+    pub is_virtual: bool,
     /// For a VLAN interface, its ID and its parent's index.
     pub vlan: Option<(u16, u32)>,
 }
@@ -41,6 +43,7 @@ pub struct Interface {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Offloads {
     pub rx_timestamp: bool,
+    pub rx_vlan_tag: bool,
     pub tx_timestamp: bool,
     pub tx_checksum: bool,
 }
@@ -108,6 +111,9 @@ impl Interface {
             max_queues: attributes.get_num_rx_queues().unwrap_or(1),
             has_program: attributes.get_xdp().and_then(|xdp| xdp.get_attached()).is_ok_and(|mode| mode != 0),
             is_virtio: attributes.get_parent_dev_bus_name().is_ok_and(|bus| bus == c"virtio"),
+            is_virtual: details
+                .as_ref()
+                .is_some_and(|details| details.get_kind().is_ok_and(|kind| kind != c"tun")),
             is_bond: details.is_some_and(|details| details.get_kind().is_ok_and(|kind| kind == c"bond")),
             vlan,
             name,
@@ -136,6 +142,7 @@ impl Interface {
             (device.get_xdp_rx_metadata_features().unwrap_or(0), device.get_xsk_features().unwrap_or(0));
         Offloads {
             rx_timestamp: receive & netdev::XdpRxMetadata::Timestamp as u64 != 0,
+            rx_vlan_tag: receive & netdev::XdpRxMetadata::VlanTag as u64 != 0,
             tx_timestamp: send & netdev::XskFlags::TxTimestamp as u64 != 0,
             tx_checksum: send & netdev::XskFlags::TxChecksum as u64 != 0,
         }

@@ -27,6 +27,7 @@
 
 mod attachment;
 mod bpf;
+mod btf;
 mod envelope;
 mod interface;
 mod ioctl;

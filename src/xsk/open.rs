@@ -12,9 +12,10 @@ use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
 use super::attachment::{self, Attachment};
+use super::btf;
 use super::envelope::{ETHERNET_LEN, VLAN_TAG_LEN};
 use super::interface::{Interface, Offloads};
-use super::program::{Filter, Stamping};
+use super::program::{Filter, Stamping, Tags};
 use super::queue::{Queue, RECEIVE_ROOM, Sizes};
 use super::receiver::Receiver;
 use super::router::Router;
@@ -50,7 +51,7 @@ pub fn open(name: &str, config: &Config) -> Result<Parts> {
     config.check()?;
     let mut netlink = NetlinkSocket::new();
     let interface = Interface::named(&mut netlink, name)?;
-    let physical = interface.physical(&mut netlink)?;
+    let (interface, physical) = choose_device(&mut netlink, interface, config)?;
     check_capabilities(name)?;
     let host = LocalAddress::all()?;
     let addresses = choose_addresses(&interface, &host, config)?;
@@ -65,12 +66,21 @@ pub fn open(name: &str, config: &Config) -> Result<Parts> {
 
     let mut notes = Vec::new();
     let mut settings = Settings::of(&physical)?;
-    let offloads = if config.timestamps { physical.offloads(&mut netlink) } else { Offloads::default() };
+    let offloads = physical.offloads(&mut netlink);
     let (stamping, nic_stamps) = choose_stamping(config, offloads, &mut settings, &mut notes);
     let vlan = interface.vlan.map(|(id, _)| id);
-    let filter = Filter { mac: interface.mac, addresses, port: config.port, vlan: vlan.unwrap_or(0) };
-    let mut attachment = settings
-        .watching_offloads(|| Attachment::new(&mut netlink, &physical, &filter, config.mode, stamping))?;
+    let from_driver = offloads.rx_vlan_tag.then(|| btf::find_function("bpf_xdp_metadata_rx_vlan_tag").ok());
+    let tags = from_driver.flatten().map_or(Tags::InFrame, Tags::FromDriver);
+    let filter = Filter { mac: interface.mac, addresses, port: config.port, vlan: vlan.unwrap_or(0), tags };
+    let mut attachment = settings.watching_offloads(|settings| {
+        Attachment::new(&mut netlink, &physical, &filter, config.mode, stamping, || {
+            if physical.vlan.is_some() || !physical.is_virtual && settings.keep_vlan_tags() {
+                return Tags::InFrame;
+            }
+            notes.push("stripped VLAN tags cannot be checked".into());
+            Tags::Hidden
+        })
+    })?;
     notes.append(&mut attachment.notes);
 
     // Attaching can change the number of queues: virtio-net adds some.
@@ -85,7 +95,8 @@ pub fn open(name: &str, config: &Config) -> Result<Parts> {
         )));
     }
     let stamped_for = config.timestamps.then_some(interface.mac);
-    let (receivers, binding) = bind_queues(&physical, config, &attachment, count, stamped_for, &mut notes)?;
+    let (receivers, binding) =
+        bind_queues(&physical, config, &attachment, count, settings.receive_ring(), stamped_for, &mut notes)?;
     let sender = receivers[0].queue.clone();
     let transmitter =
         Transmitter::new(sender.clone(), binding).map_err(|e| Error::os("map AF_XDP rings", e))?;
@@ -129,6 +140,28 @@ pub fn open(name: &str, config: &Config) -> Result<Parts> {
     info.description = describe(&info, config, binding, &notes);
     let router = Arc::new(Router::new(netlink, interface, host, reserved, config.port));
     Ok(Parts { _attachment: attachment, transmitter, receivers, _settings: settings, router, info })
+}
+
+/// The interface as frames show it, and the device that gets the rings.
+///
+/// A VLAN's rings are on its parent, unless the program would see no tags there. On the VLAN itself the kernel adds
+/// and checks them.
+fn choose_device(
+    netlink: &mut NetlinkSocket,
+    interface: Interface,
+    config: &Config,
+) -> Result<(Interface, Interface)> {
+    let parent = interface.physical(netlink)?;
+    let may_be_generic = match config.mode {
+        None => !parent.offloads(netlink).rx_vlan_tag,
+        mode => mode == Some(Mode::Generic),
+    };
+    Ok(match interface.vlan {
+        Some(_) if parent.is_virtual && may_be_generic => {
+            (Interface { vlan: None, ..interface.clone() }, interface)
+        }
+        _ => (interface, parent),
+    })
 }
 
 fn check_capabilities(name: &str) -> Result<()> {
@@ -189,7 +222,7 @@ fn choose_stamping(
         notes.push(format!("no hardware timestamps: {error}"));
         return (Stamping::Software, false);
     }
-    match offloads.rx_timestamp.then(attachment::find_timestamp_function) {
+    match offloads.rx_timestamp.then(|| btf::find_function("bpf_xdp_metadata_rx_timestamp")) {
         Some(Ok(function)) => return (Stamping::Hardware(function), true),
         Some(Err(error)) => {
             notes.push(format!("no hardware RX timestamps, for want of the kernel's BTF: {error}"))
@@ -205,13 +238,13 @@ fn bind_queues(
     config: &Config,
     attachment: &Attachment,
     count: u32,
+    nic_ring: Option<u32>,
     stamped_for: Option<[u8; 6]>,
     notes: &mut Vec<String>,
 ) -> Result<(Vec<Receiver>, Binding)> {
     let name = &interface.name;
 
     let others = (0..count).filter(|&id| id != config.queue && !config.steer);
-    let ring_size = config.ring_size.unwrap_or(if others.clone().count() < 8 { 1024 } else { 512 });
     let mut wanted = Binding {
         zero_copy: attachment.native && config.mode != Some(Mode::Native),
         // Generic XDP sees a sender's whole GSO batch on a virtual link. Some drivers refuse zero-copy with this.
@@ -219,6 +252,8 @@ fn bind_queues(
         need_wakeup: config.need_wakeup,
         busy_poll: config.busy_poll,
     };
+    let ring_size =
+        choose_ring_size(config, others.clone().count() + 1, nic_ring.filter(|_| wanted.zero_copy));
     let mut receivers = Vec::new();
     for id in [config.queue].into_iter().chain(others) {
         let sends = receivers.is_empty();
@@ -251,6 +286,13 @@ fn bind_queues(
         receivers.push(receiver);
     }
     Ok((receivers, wanted))
+}
+
+/// A zero-copy driver fills all of `nic_ring` from the fill ring, and stalls or drops if that leaves it empty.
+fn choose_ring_size(config: &Config, queues: usize, nic_ring: Option<u32>) -> u32 {
+    let asked = config.ring_size.unwrap_or(if queues <= 8 { 1024 } else { 512 });
+    let most = *Config::RING_SIZES.end();
+    asked.max(nic_ring.map_or(0, |frames| (2 * frames.min(most / 2)).next_power_of_two()))
 }
 
 /// Binds one queue, giving up zero-copy and then multi-buffer if it must.
@@ -329,4 +371,13 @@ fn patiently<T, E>(
             outcome => return outcome,
         }
     }
+}
+
+#[test]
+fn in_zero_copy_mode_a_ring_holds_twice_the_nics() {
+    let size =
+        |ring_size, queues, nic| choose_ring_size(&Config { ring_size, ..Config::new(1) }, queues, nic);
+    assert_eq!([size(None, 8, None), size(None, 9, None), size(None, 1, Some(256))], [1024, 512, 1024]);
+    assert_eq!([size(None, 9, Some(1024)), size(Some(64), 1, Some(2040))], [2048, 4096]);
+    assert_eq!(size(None, 1, Some(u32::MAX)), 32768);
 }

@@ -24,9 +24,19 @@ pub struct Filter {
     pub mac: [u8; 6],
     pub addresses: Vec<IpAddr>,
     pub port: u16,
-    /// The VLAN ID that a tagged frame must have, which is 0 off a VLAN. Untagged frames always qualify, because a
-    /// NIC may have stripped the tag.
+    /// The VLAN ID that a frame must have, which is 0 off a VLAN.
     pub vlan: u16,
+    pub tags: Tags,
+}
+
+/// Where the program finds a frame's VLAN tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tags {
+    InFrame,
+    /// There, or if it was stripped from `bpf_xdp_metadata_rx_vlan_tag`, which has this BTF ID.
+    FromDriver(u32),
+    /// It may have been stripped without trace, so every frame without one qualifies.
+    Hidden,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,16 +129,9 @@ pub fn generate(filter: &Filter, stamping: Stamping, sockets: BorrowedFd<'_>) ->
 /// Ends at `ours` or at `pass`.
 fn classify(code: &mut Assembler, filter: &Filter, ours: Label, pass: Label) {
     const IP: usize = ETHERNET_LEN;
-    let [untagged, not_ipv4] = code.labels();
+    let [not_ipv4] = code.labels();
     let port = filter.port.to_be_bytes();
-    code.emit(LOAD_32, CURSOR, CONTEXT, DATA, 0);
-    code.emit(LOAD_32, END, CONTEXT, DATA_END, 0);
-    code.expect_length(ETHERNET_LEN + VLAN_TAG_LEN, pass);
-    code.expect(ETHERTYPE_AT, &ETHERTYPE_VLAN, untagged);
-    code.expect_bits(ETHERNET_LEN, 0x0fff, filter.vlan, pass);
-    code.emit(ADD_CONSTANT, CURSOR, 0, 0, VLAN_TAG_LEN as i32);
-
-    code.place(untagged);
+    check_vlan(code, filter, pass);
     code.expect_length(IP + IPV4_LEN + UDP_LEN, pass);
     code.expect(ETHERTYPE_AT, &ETHERTYPE_IPV4, not_ipv4);
     code.expect(IP + IPV4_LEN + 2, &port, pass);
@@ -153,6 +156,41 @@ fn classify(code: &mut Assembler, filter: &Filter, ours: Label, pass: Label) {
         }
     }
     code.jump(JUMP, 0, 0, 0, pass);
+}
+
+/// Goes to `pass` unless the frame is on our VLAN. It leaves the cursor as far before the IP header as if it had no tag.
+fn check_vlan(code: &mut Assembler, filter: &Filter, pass: Label) {
+    const ID_BITS: u16 = 0x0fff;
+    let [not_stripped, done] = code.labels();
+    let load_frame = |code: &mut Assembler| {
+        code.emit(LOAD_32, CURSOR, CONTEXT, DATA, 0);
+        code.emit(LOAD_32, END, CONTEXT, DATA_END, 0);
+    };
+    if let Tags::FromDriver(function) = filter.tags {
+        let (protocol, tag) = (-8, -4);
+        code.emit(STORE_CONSTANT_64, STACK, 0, protocol, 0);
+        for (argument, place) in [(ARGUMENTS[1], protocol), (ARGUMENTS[2], tag)] {
+            code.emit(MOVE, argument, STACK, 0, 0);
+            code.emit(ADD_CONSTANT, argument, 0, 0, place.into());
+        }
+        code.emit(CALL, 0, KERNEL_FUNCTION, 0, function as i32);
+        code.jump(JUMP_UNLESS_32, RESULT, 0, 0, not_stripped);
+        code.emit(LOAD_16, SCRATCH, STACK, protocol, 0);
+        code.jump(JUMP_UNLESS_32, SCRATCH, 0, u16::from_ne_bytes(ETHERTYPE_VLAN).into(), pass);
+        code.emit(LOAD_16, SCRATCH, STACK, tag, 0);
+        code.emit(AND_CONSTANT, SCRATCH, 0, 0, ID_BITS.into());
+        code.jump(JUMP_UNLESS_32, SCRATCH, 0, filter.vlan.into(), pass);
+        load_frame(code);
+        code.jump(JUMP, 0, 0, 0, done);
+    }
+    code.place(not_stripped);
+    load_frame(code);
+    code.expect_length(ETHERNET_LEN + VLAN_TAG_LEN, pass);
+    let takes_untagged = filter.vlan == 0 || filter.tags == Tags::Hidden;
+    code.expect(ETHERTYPE_AT, &ETHERTYPE_VLAN, if takes_untagged { done } else { pass });
+    code.expect_bits(ETHERNET_LEN, ID_BITS, filter.vlan, pass);
+    code.emit(ADD_CONSTANT, CURSOR, 0, 0, VLAN_TAG_LEN as i32);
+    code.place(done);
 }
 
 /// Leaves the verdict as the result. The frame moves only once the program has ended.

@@ -13,6 +13,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, 
 use super::ioctl::set_socket_option;
 use super::ring::Ring;
 use crate::error::{Error, Result};
+use crate::fork::CloseOnFork;
 use crate::memory::{Arena, Pages};
 
 /// The largest chunk that every kernel and page size allows.
@@ -37,7 +38,7 @@ pub struct Sizes {
 }
 
 pub struct Queue {
-    socket: OwnedFd,
+    socket: CloseOnFork<OwnedFd>,
     umem: Arena,
     pub id: u32,
     pub sizes: Sizes,
@@ -77,7 +78,7 @@ impl Queue {
             Error::os(format_args!("lock {} KiB of memory for queue {id}", umem.size() >> 10), e)
                 .cure("raise `ulimit -l`, grant CAP_IPC_LOCK, or ask for a smaller ring")
         })?;
-        let queue = Self { socket, umem, id, sizes, tx_metadata };
+        let queue = Self { socket: CloseOnFork::new(socket), umem, id, sizes, tx_metadata };
         queue.size_rings().map_err(|e| Error::os("create AF_XDP rings", e))?;
         Ok(queue)
     }

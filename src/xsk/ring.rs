@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::net::xdp::XdpRingOffset;
 
 /// Indices run freely and wrap. Whoever uses it keeps to its own side's slots and index.
@@ -28,6 +28,8 @@ impl<T: Copy> Ring<T> {
         let flags = layout.flags.ok_or(io::ErrorKind::Unsupported)?;
         let length = layout.desc as usize + size as usize * size_of::<T>();
         let mapping = MmapOptions::new().offset(which).len(length).populate().map_raw(socket.as_raw_fd())?;
+        // The mapping would keep the socket, and so the NIC's queue, alive in a forked child.
+        mapping.advise(Advice::DontFork)?;
         let at = |offset: u64| mapping.as_mut_ptr().wrapping_add(offset as usize);
         Ok(Self {
             producer: at(layout.producer).cast(),

@@ -19,6 +19,7 @@ use super::envelope::Envelope;
 use super::interface::Interface;
 use super::ioctl::set_socket_option;
 use crate::error::{Error, Result};
+use crate::fork::CloseOnFork;
 use crate::net::LocalAddress;
 
 /// The kernel gives up on a neighbour after three probes, a second apart.
@@ -33,7 +34,7 @@ pub struct Router {
     netlink: Mutex<NetlinkSocket>,
     interface: Interface,
     /// Each of our addresses, with an ordinary socket on our port.
-    reserved: Vec<(IpAddr, UdpSocket)>,
+    reserved: Vec<(IpAddr, CloseOnFork<UdpSocket>)>,
     port: u16,
     /// The host's addresses, on all interfaces.
     host: Vec<LocalAddress>,
@@ -54,7 +55,7 @@ impl Router {
         interface: &Interface,
         addresses: &[IpAddr],
         port: u16,
-    ) -> Result<Vec<(IpAddr, UdpSocket)>> {
+    ) -> Result<Vec<(IpAddr, CloseOnFork<UdpSocket>)>> {
         let reserve = |ip: IpAddr| -> io::Result<UdpSocket> {
             let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -78,7 +79,7 @@ impl Router {
         };
         addresses
             .iter()
-            .map(|&ip| reserve(ip).map(|socket| (ip, socket)).map_err(|e| explain(ip, e)))
+            .map(|&ip| reserve(ip).map(|socket| (ip, CloseOnFork::new(socket))).map_err(|e| explain(ip, e)))
             .collect()
     }
 
@@ -86,7 +87,7 @@ impl Router {
         netlink: NetlinkSocket,
         interface: Interface,
         host: Vec<LocalAddress>,
-        reserved: Vec<(IpAddr, UdpSocket)>,
+        reserved: Vec<(IpAddr, CloseOnFork<UdpSocket>)>,
         port: u16,
     ) -> Self {
         Self { netlink: Mutex::new(netlink), interface, reserved, port, host, bypassed: AtomicU64::new(0) }
@@ -139,7 +140,7 @@ impl Router {
         let candidates = || self.reserved.iter().filter(|(ip, _)| ip.is_ipv4() == peer.is_ipv4());
         let found =
             candidates().find(|(ip, _)| self.shares_subnet(*ip, peer)).or_else(|| candidates().next());
-        found.map(|(ip, socket)| (*ip, socket)).ok_or_else(|| {
+        found.map(|(ip, socket)| (*ip, &**socket)).ok_or_else(|| {
             let message = format!(
                 "this socket has the address {}, and cannot reach {peer}; open both sides with IPv4, or both with IPv6",
                 self.reserved[0].0

@@ -15,6 +15,10 @@ use super::steering;
 use crate::error::{Error, Result};
 
 // From linux/ethtool.h.
+const GET_RING_SIZES: u32 = 0x10;
+const GET_FLAGS: u32 = 0x25;
+const SET_FLAGS: u32 = 0x26;
+const STRIP_VLAN_TAGS: u32 = 1 << 8;
 const GET_FEATURES: u32 = 0x3a;
 const SET_FEATURES: u32 = 0x3b;
 const GET_CHANNELS: u32 = 0x3c;
@@ -56,6 +60,24 @@ impl Settings {
         let [.., receive_only, send_only, _, combined] = channels;
         Some((receive_only + combined, send_only + combined))
             .filter(|&(receive, send)| receive > 0 && send > 0)
+    }
+
+    /// The frames that one of the NIC's own receive rings holds, if the driver says.
+    pub fn receive_ring(&self) -> Option<u32> {
+        let mut sizes = [GET_RING_SIZES, 0, 0, 0, 0, 0, 0, 0, 0];
+        self.driver.ethtool(&mut sizes).ok().map(|()| sizes[5])
+    }
+
+    /// Has the NIC leave VLAN tags in the frames, and says whether it does. Call it within `watching_offloads`.
+    pub fn keep_vlan_tags(&self) -> bool {
+        let flags = || {
+            let mut command = [GET_FLAGS, 0];
+            self.driver.ethtool(&mut command).map_or(0, |()| command[1])
+        };
+        if flags() & STRIP_VLAN_TAGS != 0 {
+            let _ = self.driver.ethtool(&mut [SET_FLAGS, flags() & !STRIP_VLAN_TAGS]);
+        }
+        flags() & STRIP_VLAN_TAGS == 0
     }
 
     /// Has the NIC stamp every received frame, and sent ones on request.
@@ -112,9 +134,9 @@ impl Settings {
 
     /// Runs `work`, and remembers the offloads that it changed. Attaching a generic XDP program switches LRO and
     /// hardware GRO off, and detaching it does not switch them on again.
-    pub fn watching_offloads<T>(&mut self, work: impl FnOnce() -> T) -> T {
+    pub fn watching_offloads<T>(&mut self, work: impl FnOnce(&Self) -> T) -> T {
         let before = self.wanted_offloads();
-        let outcome = work();
+        let outcome = work(self);
         let after = self.wanted_offloads();
         if before != after {
             let blocks = before.iter().zip(&after).flat_map(|(before, after)| [before ^ after, *before]);

@@ -19,6 +19,7 @@ use super::router::Router;
 use super::transmitter::KERNEL_BATCH;
 use super::types::{Config, Frame, Info, Mode, Statistics, Timestamps};
 use crate::error::{Error, Result};
+use crate::fork::Local;
 
 /// What an empty `receive` must do to keep the driver going.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,7 +34,7 @@ enum Upkeep {
 /// [`reserve`](Self::reserve), [`flush`](Self::flush), [`receive`](Self::receive) and the calls for timestamps and
 /// checksums never block, lock or allocate.
 pub struct Socket {
-    parts: Parts,
+    parts: Local<Parts>,
     upkeep: Upkeep,
     timestamps: bool,
     /// The receiver that had the last burst.
@@ -53,24 +54,24 @@ impl Socket {
         } else {
             Upkeep::Nothing
         };
-        Ok(Self { parts, upkeep, timestamps: config.timestamps, current: 0, in_turn: 0 })
+        Ok(Self { parts: Local::new(parts), upkeep, timestamps: config.timestamps, current: 0, in_turn: 0 })
     }
 
     /// The mode, limits and offloads that it got.
     pub fn info(&self) -> &Info {
-        &self.parts.info
+        &self.parts.peek().info
     }
 
     /// The envelope for datagrams from this socket to `peer`, by the kernel's route and neighbour tables. It
     /// blocks for up to 3.5 seconds if the next hop does not answer.
     pub fn envelope_to(&self, peer: SocketAddr) -> Result<Envelope> {
-        Ok(self.parts.router.find(peer)?.0)
+        Ok(self.parts.get()?.router.find(peer)?.0)
     }
 
     /// The envelope for a reply, which goes back the way that `request` came.
     #[inline]
     pub fn envelope_back(&self, request: &Envelope) -> Envelope {
-        self.parts.router.envelope(request.source_mac, request.destination, request.source)
+        self.parts.peek().router.envelope(request.source_mac, request.destination, request.source)
     }
 
     /// Queues a frame of `length` bytes, and lends it out to be filled before the next [`flush`](Self::flush). It
@@ -79,13 +80,13 @@ impl Socket {
     /// Fails with `ENOMEM` while the ring is full, and with `EMSGSIZE` past [`Info::max_frame`].
     #[inline]
     pub fn reserve(&mut self, length: usize) -> Result<&mut [u8]> {
-        if !(ETHERNET_LEN..=self.parts.info.max_frame).contains(&length) {
+        if !(ETHERNET_LEN..=self.parts.peek().info.max_frame).contains(&length) {
             return Err(Error::new(
                 libc::EMSGSIZE,
                 "a frame has at least 14 bytes, and at most the socket's max_frame",
             ));
         }
-        let frame = self.parts.transmitter.reserve(length);
+        let frame = self.parts.get_mut()?.transmitter.reserve(length);
         frame.ok_or_else(|| Error::new(libc::ENOMEM, "the TX ring is full; flush, and try again"))
     }
 
@@ -96,7 +97,7 @@ impl Socket {
             return Err(Error::invalid("this socket was opened without timestamps"));
         }
         self.check_unflushed()?;
-        self.parts.transmitter.request_timestamps(tag);
+        self.parts.get_mut()?.transmitter.request_timestamps(tag);
         Ok(())
     }
 
@@ -104,20 +105,20 @@ impl Socket {
     ///
     /// Fails with `EOPNOTSUPP` without [`Info::checksum_offload`].
     pub fn request_checksum(&mut self) -> Result<()> {
-        if !self.parts.info.checksum_offload {
+        if !self.parts.peek().info.checksum_offload {
             return Err(Error::unsupported(
                 "checksum offload needs a socket with timestamps, Linux 6.11, and in zero-copy mode a driver that has it",
             ));
         }
         self.check_unflushed()?;
-        match self.parts.transmitter.request_checksum() {
+        match self.parts.get_mut()?.transmitter.request_checksum() {
             true => Ok(()),
             false => Err(Error::invalid("the frame is not a UDP datagram; write its headers first")),
         }
     }
 
     fn check_unflushed(&self) -> Result<()> {
-        match self.parts.transmitter.unflushed() {
+        match self.parts.get()?.transmitter.unflushed() {
             0 => Err(Error::invalid(
                 "no frame is waiting: ask after reserving a frame, and before flushing it",
             )),
@@ -130,7 +131,7 @@ impl Socket {
     /// Fails with `ENETDOWN` while the interface is down, and the frames then stay queued.
     #[inline]
     pub fn flush(&mut self) -> Result<bool> {
-        self.parts.transmitter.flush().map_err(|errno| {
+        self.parts.get_mut()?.transmitter.flush().map_err(|errno| {
             let message = match errno {
                 Errno::NETDOWN => "cannot send: the interface is down",
                 Errno::NXIO => "cannot send: the interface or its queue is gone",
@@ -143,13 +144,13 @@ impl Socket {
     /// The tag and timestamps of the oldest request whose frame has left. Call it often: the software stamp can be
     /// no earlier than the call that notices it.
     pub fn collect_timestamps(&mut self) -> Option<(u64, Timestamps)> {
-        self.parts.transmitter.collect_timestamps()
+        self.parts.get_mut().ok()?.transmitter.collect_timestamps()
     }
 
     /// Passes up to `most` frames to `deliver`, and returns how many. One call serves one queue, each in turn.
     #[inline]
     pub fn receive(&mut self, most: usize, deliver: impl FnMut(Frame<'_>)) -> usize {
-        let receivers = &mut self.parts.receivers;
+        let Ok(Parts { receivers, .. }) = self.parts.get_mut() else { return 0 };
         // Not before now, so that the C API can lend a burst out until its next call.
         receivers[self.current].release();
         let mut at = self.current;
@@ -170,7 +171,7 @@ impl Socket {
     }
 
     fn keep_driver_going(&mut self) {
-        let receivers = &self.parts.receivers;
+        let receivers = &self.parts.peek().receivers;
         if self.upkeep == Upkeep::WakeSleepers {
             receivers
                 .iter()
@@ -188,7 +189,7 @@ impl Socket {
 
     /// Sleeps until a frame has arrived, `timeout` has passed or a signal is handled. Gives true for the first.
     pub fn wait(&mut self, timeout: Duration) -> Result<bool> {
-        self.parts.receivers[self.current].release();
+        self.parts.get_mut()?.receivers[self.current].release();
         let mut watched: Vec<_> =
             self.descriptors().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         match rustix::event::poll(&mut watched, Timespec::try_from(timeout).ok().as_ref()) {
@@ -206,15 +207,18 @@ impl Socket {
             ));
         }
         self.upkeep = Upkeep::Nothing;
-        Ok(Poller(self.parts.receivers.iter().map(|receiver| receiver.queue.clone()).collect()))
+        Ok(Poller(Local::new(
+            self.parts.get()?.receivers.iter().map(|receiver| receiver.queue.clone()).collect::<Vec<_>>(),
+        )))
     }
 
     /// What it has lost so far. This makes system calls.
     pub fn statistics(&self) -> Statistics {
+        let Ok(parts) = self.parts.get() else { return Statistics::default() };
         let mut total = Statistics {
             dropped: 0,
-            bypassed: self.parts.router.count_bypassed(),
-            send_errors: self.parts.transmitter.refused,
+            bypassed: parts.router.count_bypassed(),
+            send_errors: parts.transmitter.refused,
         };
         for queue in self.descriptors().flat_map(rustix::net::sockopt::xdp_statistics) {
             total.dropped += queue.rx_dropped + queue.rx_ring_full.unwrap_or(0);
@@ -223,22 +227,28 @@ impl Socket {
         total
     }
 
+    /// Fails in a forked child, where the calls that return no `Result` do nothing.
+    #[cfg(feature = "capi")]
+    pub(crate) fn check_owner(&self) -> Result<()> {
+        self.parts.get().map(drop)
+    }
+
     pub(crate) fn has_frames(&self) -> bool {
-        self.parts.receivers.iter().any(Receiver::has_frames)
+        self.parts.peek().receivers.iter().any(Receiver::has_frames)
     }
 
     /// As many frames are reserved as one system call sends.
     #[inline]
     pub(crate) fn has_full_batch(&self) -> bool {
-        self.parts.transmitter.unflushed() >= KERNEL_BATCH
+        self.parts.peek().transmitter.unflushed() >= KERNEL_BATCH
     }
 
     pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.parts.receivers.iter().map(|receiver| receiver.queue.as_fd())
+        self.parts.peek().receivers.iter().map(|receiver| receiver.queue.as_fd())
     }
 
     pub(crate) fn router(&self) -> &Arc<Router> {
-        &self.parts.router
+        &self.parts.peek().router
     }
 }
 
@@ -249,17 +259,17 @@ impl fmt::Debug for Socket {
 }
 
 /// Busy-polls a socket's driver from another thread. The queues stay bound until this is dropped too.
-pub struct Poller(Vec<Arc<Queue>>);
+pub struct Poller(Local<Vec<Arc<Queue>>>);
 
 impl Poller {
     /// Runs the driver once for each queue.
     pub fn poll(&self) {
-        self.0.iter().for_each(|queue| queue.kick_receiver());
+        self.0.get().into_iter().flatten().for_each(|queue| queue.kick_receiver());
     }
 }
 
 impl fmt::Debug for Poller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Poller").field("queues", &self.0.len()).finish()
+        f.debug_struct("Poller").field("queues", &self.0.peek().len()).finish()
     }
 }

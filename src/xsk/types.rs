@@ -63,7 +63,7 @@ pub struct Config {
     /// address: `address`, or else the interface's first.
     pub steer: bool,
     /// Frames that each queue can hold, a power of two within [`Config::RING_SIZES`]. Half as many can wait to be
-    /// sent. `None` is 1024, or 512 with more than eight queues.
+    /// sent. `None` is 1024, or 512 with more than eight queues. For zero-copy it is raised to twice the NIC's ring.
     pub ring_size: Option<u32>,
     /// Let a zero-copy driver sleep until it is woken, which saves system calls while it is busy.
     pub need_wakeup: bool,

@@ -20,7 +20,7 @@
 // The call fails with that errno, and its message holds those words.
 #define REFUSED(call, number, words) CHECK((call) == -(number) && strstr(adv_last_error(), words))
 
-enum { PATIENCE_MS = 60000, MEMORY = 1 << 16, ALL_ACCESS = 15 };
+enum { PATIENCE_MS = 60000, MEMORY = 1 << 16, ALL_ACCESS = 15, SKIPPED = 77 };
 
 static inline uint64_t deadline(void) { return adv_clock_ns() + PATIENCE_MS * 1000000ull; }
 

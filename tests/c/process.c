@@ -59,6 +59,14 @@ static void write_one_byte(struct side from, struct side to, uint8_t value) {
 static void a_child_leaves_its_parent_working_and_opens_its_own_devices(struct side a, struct side b) {
     pid_t child = fork();
     if (child == 0) {
+        adv_completion done;
+        adv_region *region;
+        adv_send_request request = aimed(ADV_OP_WRITE, b, 0);
+        REFUSED(adv_poll_cq(a.cq, &done, 1), EBADF, "fork");
+        REFUSED(adv_post_send(a.qp, &request, 1, NULL), EBADF, "fork");
+        REFUSED(adv_progress(a.device), EBADF, "fork");
+        REFUSED(adv_take_cq_event(a.cq), EBADF, "fork");
+        REFUSED(adv_register(a.pd, a.memory, 1, 0, &region), EBADF, "fork");
         close_side(a), close_side(b);
         a = open_side(NULL, NULL), b = open_side(NULL, NULL);
         connect_qps(a.qp, b.qp);

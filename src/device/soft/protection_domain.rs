@@ -9,7 +9,7 @@ use super::posting::Destination;
 use super::shared::Shared;
 use super::{CompletionQueue, QueuePair, SharedReceiveQueue};
 use crate::error::{Error, Result};
-use crate::memory::Region;
+use crate::memory::{Guard, Region};
 use crate::types::{Access, Address, QpConfig, QpType, SrqConfig};
 use crate::wire::ROCE_PORT;
 
@@ -25,16 +25,17 @@ impl ProtectionDomain {
     }
 
     /// # Safety
-    /// The memory must stay mapped, and writable if `access` allows any writing, until the region is dropped.
+    /// Until the region is dropped `guard` must live, or else the memory stay mapped, and writable if `access` says so.
     pub unsafe fn register(
         &self,
         start: *mut u8,
         length: usize,
         address: u64,
         access: Access,
+        guard: Option<&Guard>,
     ) -> Result<MemoryRegion> {
         // SAFETY: dropping the handle takes the region out of the table.
-        let region = unsafe { Region::new(start, length, address, self.number, access) };
+        let region = unsafe { Region::new(start, length, address, self.number, access).guarded_by(guard) };
         let key = self
             .device
             .driver
@@ -51,12 +52,13 @@ impl ProtectionDomain {
         length: usize,
         address: u64,
         access: Access,
+        guard: Option<&Guard>,
     ) -> Result<()> {
         if !Arc::ptr_eq(&held.device, &self.device) {
             return Err(Error::invalid("the region belongs to another device"));
         }
         // SAFETY: dropping the handle takes the region out of the table.
-        let region = unsafe { Region::new(start, length, address, self.number, access) };
+        let region = unsafe { Region::new(start, length, address, self.number, access).guarded_by(guard) };
         self.device.driver.control(|engine| engine.core.resources.regions.replace(held.key, region));
         Ok(())
     }

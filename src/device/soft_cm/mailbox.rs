@@ -40,7 +40,7 @@ impl Mailbox {
         let memory =
             memmap2::MmapRaw::from(memory.map_err(|e| Error::os("map the connection manager's buffers", e))?);
         // SAFETY: the mapping outlives the region, and is reached only through pointers.
-        let region = unsafe { pd.register(memory.as_mut_ptr(), MEMORY_LEN, 0, Access::LOCAL_WRITE) }?;
+        let region = unsafe { pd.register(memory.as_mut_ptr(), MEMORY_LEN, 0, Access::LOCAL_WRITE, None) }?;
         let config = QpConfig {
             qp_type: QpType::Ud,
             send_depth: DEPTH as u32,

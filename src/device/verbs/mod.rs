@@ -10,6 +10,7 @@ mod device;
 mod handle;
 mod identifier;
 mod inventory;
+mod mlx5;
 mod post;
 mod protection_domain;
 mod queue_pair;

@@ -13,7 +13,7 @@ use super::handle::{Handle, UserContext, blame_memlock, check};
 use super::post::{Receiver, Sender, post};
 use super::protection_domain::ProtectionDomain;
 use super::shared_receive_queue::SharedReceiveQueue;
-use super::{address, transition};
+use super::{address, mlx5, transition};
 use crate::device::port::Fabric;
 use crate::error::{Error, PostError, Result};
 use crate::net::LocalAddress;
@@ -158,7 +158,7 @@ impl Core {
         };
         // SAFETY: the queue pair keeps all that `wish` points to, and is destroyed first.
         let handle = unsafe {
-            Handle::new(ibv_create_qp(pd.as_ptr(), &mut wish), ibv_destroy_qp, "create a queue pair")
+            Handle::new(mlx5::create_qp(pd.as_ptr(), &mut wish), ibv_destroy_qp, "create a queue pair")
         };
         let handle = handle.map_err(|error| match error.errno() {
             libc::EINVAL => error.cure("the device cannot meet all of its limits at once: lower send_depth, max_send_sges or max_inline"),
@@ -317,7 +317,8 @@ impl Core {
             dest_qp_num: attributes.remote_qpn.unwrap_or(0),
             qp_access_flags: self.pd.supported(attributes.access.unwrap_or_default()).bits(),
             pkey_index: self.device().pkey_index,
-            max_rd_atomic: attributes.initiator_depth.unwrap_or(0),
+            // mlx5 and others round up to a power of two, which would be more than the peer serves.
+            max_rd_atomic: attributes.initiator_depth.and_then(u8::checked_ilog2).map_or(0, |bits| 1 << bits),
             max_dest_rd_atomic: attributes.responder_depth.unwrap_or(0),
             min_rnr_timer: attributes.min_rnr_timer.unwrap_or(0),
             port_num: self.device().port.number,
@@ -344,7 +345,8 @@ impl Core {
 
     /// Takes one step of a connection, with the path and sequence numbers that the connection manager has agreed.
     ///
-    /// The rights and timers stay the queue pair's own. The READ depths are those of `ours`.
+    /// The rights and timers stay the queue pair's own. The READ depths are those of `ours`, and of each retry count
+    /// the lower of both sides'.
     pub fn follow(&self, to: QpState, agreed: &ibv_qp_attr, ours: &Offer) -> Result<()> {
         let mut record = self.record();
         let (from, mut changes) = (self.current_state(&record)?, QpAttributes::default());
@@ -357,6 +359,8 @@ impl Core {
                 (Some(128 << agreed.path_mtu), Some(ours.endpoint.read_depth));
         } else if to == QpState::ReadyToSend {
             (changes.send_psn, changes.initiator_depth) = (Some(agreed.sq_psn), Some(ours.initiator_depth));
+            changes.retry_count = Some(ours.retry_count.min(agreed.retry_cnt));
+            changes.rnr_retry = Some(ours.rnr_retry.min(agreed.rnr_retry));
         }
         let mut mask = transition::mask(self.config.qp_type, from, to, &changes)?;
         let next = QpAttributes { state: Some(to), ..transition::merge(&record.attributes, &changes) };

@@ -15,6 +15,7 @@ use super::link::Link;
 use crate::device::port::Fabric;
 use crate::device::signal::Signal;
 use crate::error::Result;
+use crate::fork::PerProcess;
 use crate::threads;
 
 /// A port that is listened on.
@@ -118,8 +119,8 @@ pub struct Service {
 impl Service {
     /// The running one, or a new one.
     pub fn shared() -> Result<Arc<Self>> {
-        static RUNNING: Mutex<Weak<Service>> = Mutex::new(Weak::new());
-        let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+        static RUNNING: PerProcess<Mutex<Weak<Service>>> = PerProcess::new();
+        let mut running = RUNNING.get().lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(service) = running.upgrade() {
             return Ok(service);
         }

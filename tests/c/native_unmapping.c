@@ -1,0 +1,118 @@
+// Memory that is missing when it is registered, or is unmapped afterwards.
+#include "check.h"
+
+#include <fcntl.h>
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { THIRD = 1 << 16, SIZE = 3 * THIRD };
+
+static struct side a, b;
+
+static uint8_t *map_at(void *place, size_t size, int protection) {
+    void *memory = mmap(place, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | (place ? MAP_FIXED : 0), -1, 0);
+    CHECK(memory != MAP_FAILED);
+    return memory;
+}
+
+static uint8_t *map(void) { return map_at(NULL, SIZE, PROT_READ | PROT_WRITE); }
+
+// `side` with another region.
+static struct side offering(struct side side, uint8_t *memory) {
+    side.memory = memory;
+    OK(adv_register(side.pd, memory, SIZE, ALL_ACCESS, &side.region));
+    return side;
+}
+
+static void reconnect(void) {
+    adv_qp_attributes reset = {.size = sizeof reset, .mask = ADV_ATTR_STATE, .state = ADV_STATE_RESET};
+    OK(adv_modify_qp(a.qp, &reset) || adv_modify_qp(b.qp, &reset));
+    connect_qps(a.qp, b.qp);
+}
+
+// The status of one request from `from` to `offset` in `to`, on a fresh connection.
+static uint32_t outcome(struct side from, uint32_t op, struct side to, size_t offset) {
+    reconnect();
+    post_request(from, aimed(op, to, offset), 0, op == ADV_OP_FETCH_ADD ? 8 : 5000);
+    return next_completion(from.cq).status;
+}
+
+static void registration_refuses_what_it_could_not_use_and_touches_nothing(void) {
+    adv_region *region;
+    uint8_t *memory = map(), resident[SIZE / 4096] = {0};
+    OK(adv_register(b.pd, memory, SIZE, ALL_ACCESS, &region));
+    OK(mincore(memory, SIZE, resident));
+    CHECK(!memchr(resident, 1, sizeof resident));
+    adv_deregister(region);
+
+    OK(mprotect(memory + THIRD, THIRD, PROT_READ));
+    REFUSED(adv_register(b.pd, memory, THIRD + 1, ADV_ACCESS_LOCAL_WRITE, &region), EFAULT, "read-only");
+    OK(adv_register(b.pd, memory, SIZE, ADV_ACCESS_REMOTE_READ, &region));
+    adv_deregister(region);
+    OK(mprotect(memory + THIRD, THIRD, PROT_NONE));
+    REFUSED(adv_register(b.pd, memory, SIZE, 0, &region), EFAULT, "PROT_NONE");
+    OK(munmap(memory + THIRD, THIRD));
+    REFUSED(adv_register(b.pd, memory, SIZE, 0, &region), EFAULT, "not mapped");
+    OK(munmap(memory, SIZE));
+}
+
+static void a_new_mapping_is_neither_changed_nor_disclosed_and_the_rest_still_works(void) {
+    struct side target = offering(b, map());
+    uint8_t *middle = target.memory + THIRD;
+    memset(map_at(middle, THIRD, PROT_READ | PROT_WRITE), 'S', THIRD);
+    memset(a.memory, 'x', MEMORY);
+    CHECK(outcome(a, ADV_OP_WRITE, target, THIRD) == ADV_STATUS_REMOTE_ACCESS);
+    CHECK(outcome(a, ADV_OP_WRITE, target, THIRD - 4999) == ADV_STATUS_REMOTE_ACCESS);
+    CHECK(outcome(a, ADV_OP_FETCH_ADD, target, THIRD) == ADV_STATUS_REMOTE_ACCESS);
+    CHECK(outcome(a, ADV_OP_READ, target, 2 * THIRD - 1) == ADV_STATUS_REMOTE_ACCESS);
+    CHECK(!memchr(middle, 'x', THIRD) && !memchr(a.memory, 'S', MEMORY));
+    CHECK(outcome(a, ADV_OP_WRITE, target, THIRD - 5000) == ADV_STATUS_SUCCESS && middle[-1] == 'x');
+    CHECK(outcome(a, ADV_OP_WRITE, target, 2 * THIRD) == ADV_STATUS_SUCCESS && middle[THIRD] == 'x');
+
+    // As a registration cache does, the new memory is registered before the old region is gone.
+    struct side successor = offering(b, target.memory);
+    adv_deregister(target.region);
+    CHECK(outcome(a, ADV_OP_WRITE, successor, THIRD) == ADV_STATUS_SUCCESS && *middle == 'x');
+    memset(map_at(middle, THIRD, PROT_READ | PROT_WRITE), 'S', THIRD);
+    CHECK(outcome(a, ADV_OP_WRITE, successor, THIRD) == ADV_STATUS_REMOTE_ACCESS);
+    adv_deregister(successor.region);
+}
+
+static void a_local_buffer_that_was_freed_fails_its_request(void) {
+    struct side source = offering(a, malloc(64 << 20));
+    free(source.memory);
+    CHECK(outcome(source, ADV_OP_WRITE, b, 0) == ADV_STATUS_LOCAL_PROTECTION);
+    CHECK(outcome(source, ADV_OP_READ, b, 0) == ADV_STATUS_LOCAL_PROTECTION);
+    adv_deregister(source.region);
+}
+
+static int watch(int monitor, uint8_t *memory) {
+    struct uffdio_register request = {.range = {(uintptr_t)memory, SIZE}, .mode = UFFDIO_REGISTER_MODE_WP};
+    return ioctl(monitor, UFFDIO_REGISTER, &request);
+}
+
+static void another_monitor_keeps_its_memory_and_gets_ours_afterwards(int monitor) {
+    uint8_t *memory = map_at(NULL, 3 * SIZE, PROT_READ | PROT_WRITE);
+    OK(watch(monitor, memory));
+    struct side theirs = offering(b, memory), ours = offering(b, memory + SIZE);
+    CHECK(outcome(a, ADV_OP_WRITE, theirs, 0) == ADV_STATUS_SUCCESS);
+    OK(watch(monitor, memory + 2 * SIZE));
+    adv_deregister(theirs.region), adv_deregister(ours.region);
+    OK(watch(monitor, memory + SIZE));
+}
+
+int main(void) {
+    a = open_side(NULL, NULL), b = open_side(NULL, NULL);
+    registration_refuses_what_it_could_not_use_and_touches_nothing();
+    int monitor = syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY);
+    if (monitor < 0) return SKIPPED;
+    OK(ioctl(monitor, UFFDIO_API, &(struct uffdio_api){.api = UFFD_API}));
+    a_new_mapping_is_neither_changed_nor_disclosed_and_the_rest_still_works();
+    a_local_buffer_that_was_freed_fails_its_request();
+    another_monitor_keeps_its_memory_and_gets_ours_afterwards(monitor);
+    close_side(a), close_side(b);
+    return 0;
+}
