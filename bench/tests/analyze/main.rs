@@ -2,6 +2,7 @@
 
 mod channel;
 mod command;
+mod damage;
 mod diagnoses;
 mod dissector;
 mod files;

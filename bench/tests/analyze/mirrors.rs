@@ -26,12 +26,12 @@ fn gre(protocol: u32, erspan: &[u32], inner: &[u8]) -> Vec<u8> {
     frame
 }
 
-fn erspan2(port: u32, frame: &[u8]) -> Vec<u8> {
+pub fn erspan2(port: u32, frame: &[u8]) -> Vec<u8> {
     gre(0x88be, &[0x1000_0401, port], frame)
 }
 
 /// `sample` is the format: 1 for compact, 3 for expanded.
-fn sflow(port: u16, sample: u32, frames: &[&[u8]]) -> Vec<u8> {
+pub fn sflow(port: u16, sample: u32, frames: &[&[u8]]) -> Vec<u8> {
     let tagged = |format, body: Vec<u8>| [words(&[format, body.len() as u32]), body].concat();
     let counters = tagged(2, words(&[1, 1, 0]));
     let mut datagram = [words(&[5, 1, 0xc000_0201, 0, 1, 1, 1 + frames.len() as u32]), counters].concat();
