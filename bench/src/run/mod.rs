@@ -1,5 +1,7 @@
 //! `adverb run`: starts a program with the drop-in preloaded.
 
+mod witness;
+
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -13,13 +15,21 @@ const LIBRARY: &str = "libadverb_preload.so";
 
 /// Run an unmodified libibverbs or librdmacm program on an adverb device.
 ///
-/// The program and its children see one RDMA device, adverb0. They need no root, kernel module or NIC.
+/// The program and its children see one RDMA device. They need no root, kernel module or NIC.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  adverb run -- ib_send_bw &\n  adverb run -- ib_send_bw localhost")]
 pub struct Args {
     /// The device: udp:IP, udp:IFNAME, udp:SUBNET, xdp:IFNAME or shm:NAME [default: ADVERB_DEVICE, else udp]
     #[arg(short, long)]
     device: Option<String>,
+
+    /// What the program sees the device called, such as mlx5_0 [default: adverb0]
+    #[arg(long, value_parser = device_name)]
+    name: Option<String>,
+
+    /// Exit with status 1 if the program succeeds but none of its queue pairs carried a packet.
+    #[arg(long)]
+    require_rdma: bool,
 
     /// Say why a verbs call or a request failed.
     #[arg(short, long)]
@@ -51,6 +61,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
         command.env("ADVERB_DEVICE", device);
     }
+    if let Some(name) = args.name {
+        command.env("ADVERB_NAME", name);
+    }
+    steer_mpi_and_ucx(&mut command);
     if args.verbose {
         command.env("ADVERB_VERBOSE", "1");
     }
@@ -60,7 +74,41 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         opened.with_context(|| format!("cannot write to {}", counters.display()))?;
         command.env("ADVERB_COUNTERS", path::absolute(counters)?);
     }
-    Err(command.exec()).with_context(|| format!("cannot run {}", args.command[0].display()))
+    let cannot_run = || format!("cannot run {}", args.command[0].display());
+    if !args.require_rdma {
+        return Err(command.exec()).with_context(cannot_run);
+    }
+    let witness = witness::Witness::new(&mut command)?;
+    let status = witness::supervise(&mut command).with_context(cannot_run)?;
+    witness.conclude(status)
+}
+
+/// As the kernel names devices, and as a folder in sysfs can be called.
+fn device_name(name: &str) -> Result<String, &'static str> {
+    let is_plain = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-.".contains(letter));
+    match (1..64).contains(&name.len()) && is_plain && !name.starts_with('.') {
+        true => Ok(name.into()),
+        false => Err("give up to 63 letters, digits, '_', '-' or '.', such as mlx5_0"),
+    }
+}
+
+/// Left alone, Open MPI takes UCX only on Mellanox's NICs, and Debian's never does. What the user has set stays.
+fn steer_mpi_and_ucx(command: &mut Command) {
+    const DEVICES: [&str; 3] =
+        ["OMPI_MCA_opal_common_ucx_devices", "OMPI_MCA_pml_ucx_devices", "OMPI_MCA_osc_ucx_devices"];
+    let mut suggest = |names: &[&str], value: &str| {
+        if names.iter().all(|name| env::var_os(name).is_none()) {
+            command.env(names[0], value);
+        }
+    };
+    suggest(&DEVICES, "any");
+    // An empty list lifts the exclusions in the system's file, and still suits an Open MPI without UCX.
+    suggest(&["OMPI_MCA_pml"], "");
+    suggest(&["OMPI_MCA_osc"], "");
+    // Between ranks on one host, UCX would use its own shared memory and no RDMA.
+    suggest(&["UCX_TLS"], "^sm");
+    // There is one device, so a second lane could only be TCP.
+    suggest(&["UCX_MAX_RNDV_LANES", "UCX_MAX_RNDV_RAILS"], "1");
 }
 
 /// The library beside this command, as Cargo leaves it, or in its prefix.
