@@ -7,10 +7,9 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use adverb::Result;
-use adverb::raw::Device;
 
 use crate::abi::{ibv_context, verbs_context};
-use crate::adapter::Adapter;
+use crate::adapter;
 use crate::call;
 use crate::registry::Registry;
 
@@ -18,7 +17,7 @@ use crate::registry::Registry;
 pub struct Context {
     public: UnsafeCell<verbs_context>,
     pub registry: Arc<Registry>,
-    pub adapter: Arc<Adapter>,
+    _adapter: adapter::Use,
     /// No command goes to a kernel, but programs duplicate and close `cmd_fd` as the real descriptor that it is there.
     _commands: File,
 }
@@ -28,13 +27,17 @@ const OFFSET: usize = offset_of!(verbs_context, context);
 impl Context {
     /// Opens a context with the device and functions of `public`.
     pub fn open(mut public: verbs_context) -> Result<*mut ibv_context> {
-        let (adapter, registry) = (Adapter::get()?, Arc::new(Registry::new()?));
-        adapter.subscribe(&registry);
+        let (adapter, registry) = (adapter::Use::new()?, Arc::new(Registry::new()?));
+        adapter::events::subscribe(&registry);
         public.context.async_fd = registry.fd().as_raw_fd();
         let commands = File::open("/dev/null").map_err(|e| call::os("open /dev/null", e))?;
         public.context.cmd_fd = commands.as_raw_fd();
-        let context =
-            Box::into_raw(Box::new(Self { public: public.into(), registry, adapter, _commands: commands }));
+        let context = Box::into_raw(Box::new(Self {
+            public: public.into(),
+            registry,
+            _adapter: adapter,
+            _commands: commands,
+        }));
         Ok(context.wrapping_byte_add(OFFSET).cast())
     }
 
@@ -53,18 +56,14 @@ impl Context {
     /// As for [`Self::from_c`], and none of them is used again.
     pub unsafe fn close(context: *mut ibv_context) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        if !unsafe { Self::from_c(context) }?.adapter.is_inherited() {
-            // SAFETY: `open` made this box, and the caller gives it up.
-            unsafe { Box::from_raw(context.byte_sub(OFFSET).cast::<Self>()) }.registry.clear();
-        }
+        unsafe { Self::from_c(context) }?.registry.clear();
+        // SAFETY: `open` made this box, and the caller gives it up.
+        drop(unsafe { Box::from_raw(context.byte_sub(OFFSET).cast::<Self>()) });
         Ok(())
     }
 
+    #[inline]
     pub fn as_c(&self) -> *mut ibv_context {
         std::ptr::from_ref(self).cast_mut().wrapping_byte_add(OFFSET).cast()
-    }
-
-    pub fn device(&self) -> Result<&Device> {
-        self.adapter.device()
     }
 }

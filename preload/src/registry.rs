@@ -1,11 +1,12 @@
 //! The objects that a context owns, and its queue of asynchronous events about them.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex};
 
 use adverb::{Event, Result};
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{fcntl_getfl, fcntl_setfl};
 
 use crate::abi::ibv_async_event;
 use crate::call;
@@ -39,6 +40,10 @@ impl Unacknowledged {
 /// An object that a program holds by its address.
 pub trait Member: Send + Sync {
     fn unacknowledged(&self) -> &Unacknowledged;
+    /// Whether it was created before a `fork`, by what is now another process.
+    fn is_inherited(&self) -> bool;
+    /// Whether it is a queue pair that has carried the program's data.
+    fn carried_data(&self) -> bool;
 }
 
 #[derive(Default)]
@@ -92,7 +97,26 @@ impl Registry {
     /// Destroys every object, children first, as the kernel does when a context closes.
     pub fn clear(&self) {
         let members = std::mem::take(&mut lock(&self.state).members);
-        members.into_values().rev().for_each(drop);
+        for member in members.into_values().rev() {
+            if member.is_inherited() {
+                std::mem::forget(member);
+            }
+        }
+    }
+
+    pub fn any_carried_data(&self) -> bool {
+        lock(&self.state).members.values().any(|member| member.carried_data())
+    }
+
+    /// Gives a child of `fork` an empty queue of events, and a descriptor of its own under the same number.
+    pub fn part_from_parent(&self) {
+        let (Ok(mut state), Ok(flags)) = (self.state.try_lock(), fcntl_getfl(&self.fd)) else { return };
+        state.events.clear();
+        if let Ok(fresh) = eventfd(0, EventfdFlags::CLOEXEC) {
+            let _ = fcntl_setfl(&fresh, flags);
+            // SAFETY: both descriptors are ours, and the number stays open throughout.
+            unsafe { libc::dup3(fresh.as_raw_fd(), self.fd.as_raw_fd(), libc::O_CLOEXEC) };
+        }
     }
 
     /// Queues the event if it concerns the whole device or an object of ours.

@@ -228,7 +228,8 @@ impl ConnectionRequest {
         dispatch!(Request, self.0.into_inner()?, |request| request.reject(private_data))
     }
 
-    fn check_acceptance(&self, qp_type: QpType, private_data: &[u8]) -> Result<()> {
+    /// Fails as accepting would for the wrong type or too much private data, but leaves the request open.
+    pub fn check_acceptance(&self, qp_type: QpType, private_data: &[u8]) -> Result<()> {
         let asked = self.offer().qp_type;
         if qp_type != asked {
             return Err(Error::invalid(format!(

@@ -22,6 +22,9 @@ const GROWING: [&str; 6] = [
     "struct ibv_qp_init_attr_ex",
 ];
 
+/// Fields that Debian 12's headers do not have yet.
+const RECENT: [&str; 1] = ["wr_flush"];
+
 fn compile(source: &str) -> Result<(), String> {
     let mut compiler = Command::new("cc")
         .args(["-fsyntax-only", "-xc", "-"])
@@ -45,11 +48,13 @@ pub fn against(header: &str, layouts: &[Layout], constants: &[(&str, i64)]) {
     }
     let mut claim = |claim: String| writeln!(source, "_Static_assert({claim}, \"\");").unwrap();
     for Layout { name, size, fields } in layouts {
+        let recent = fields.iter().position(|(field, ..)| RECENT.contains(field));
+        let (size, fields) = recent.map_or((*size, *fields), |at| (fields[at].1, &fields[..at]));
         claim(format!("sizeof({name}) {} {size}", if GROWING.contains(name) { ">=" } else { "==" }));
         // This one grows at its front.
         let added =
             if *name == "struct verbs_context" { format!("sizeof({name}) - {size}") } else { "0".into() };
-        for (field, offset, size) in *fields {
+        for (field, offset, size) in fields {
             let field = field.trim_start_matches("r#");
             claim(format!("offsetof({name}, {field}) == {added} + {offset}"));
             claim(format!("sizeof((({name} *)0)->{field}) == {size}"));

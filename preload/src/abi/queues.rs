@@ -208,6 +208,7 @@ c_structs! {
         wr_complete: Option<unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int>,
         wr_abort: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
         wr_atomic_write: Refused,
+        wr_flush: Refused,
     }
 
     struct ibv_qp_cap {

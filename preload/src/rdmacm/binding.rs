@@ -1,4 +1,4 @@
-//! An id's addresses. The device has one IP address, which the wildcard and loopback addresses stand for too.
+//! An id's addresses. As under the kernel, wildcard and loopback addresses belong to no device until it connects.
 
 use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
@@ -10,27 +10,45 @@ use super::abi::*;
 use super::id::{Id, Role, random};
 use super::table::{self, Table};
 use super::{events, sockaddr};
+use crate::adapter::port;
 use crate::call;
 
 fn or_own(ip: IpAddr, own: IpAddr) -> IpAddr {
     Some(ip.to_canonical()).filter(|ip| !ip.is_unspecified() && !ip.is_loopback()).unwrap_or(own)
 }
 
+fn is_of_this_host(ip: IpAddr) -> bool {
+    ip.is_loopback() || if_addrs::get_if_addrs().iter().flatten().any(|entry| entry.ip() == ip)
+}
+
+/// Whether a request from `peer` may reach the listener.
+pub fn admits(listener: &Id, peer: IpAddr) -> bool {
+    !listener.local.is_some_and(|local| local.ip().to_canonical().is_loopback()) || is_of_this_host(peer)
+}
+
+fn not_served(ip: IpAddr, own: IpAddr) -> Error {
+    if !is_of_this_host(ip) {
+        return Error::new(libc::EADDRNOTAVAIL, format!("{ip} is no address of this host"));
+    }
+    let message = format!(
+        "the device has the address {own}, not {ip}; start the program with `adverb run -d udp:{ip}`"
+    );
+    // The program's own message would send the user looking in the wrong place.
+    call::say(&message);
+    Error::new(libc::ENODEV, message)
+}
+
 /// Binds to the wildcard address of the device's family and to any port, unless `local` names others.
 pub fn bind(table: &mut Table, id: *mut rdma_cm_id, local: Option<SocketAddr>) -> Result<()> {
-    let own = table.device()?.info().gid.ip();
+    table.verbs()?;
+    let port = port::refresh()?;
+    let own = port.info.gid.ip();
     let wildcard = if own.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0u8; 16]) };
     let mut local = local.unwrap_or((wildcard, 0).into());
-    if or_own(local.ip(), own) != own {
-        let (ip, cure) =
-            (local.ip(), "if that is one of this host's, start the program with `adverb run -d udp:");
-        let error = Error::new(
-            libc::EADDRNOTAVAIL,
-            format!("the device has the address {own}, not {ip}; {cure}{ip}`"),
-        );
-        // The program's own message would send the user looking in the wrong place.
-        call::say(&error);
-        return Err(error);
+    let ip = local.ip().to_canonical();
+    let is_served = port.index_of(ip).is_some();
+    if !is_served && !ip.is_unspecified() && !ip.is_loopback() {
+        return Err(not_served(ip, own));
     }
     let bound = table.id(id)?;
     if bound.local.is_some() {
@@ -41,7 +59,7 @@ pub fn bind(table: &mut Table, id: *mut rdma_cm_id, local: Option<SocketAddr>) -
         local.set_port(0x8000 | random() as u16);
     }
     bound.set_local(local);
-    if local.ip().is_unspecified() { Ok(()) } else { table.attach(id) }
+    if is_served { table.attach(id) } else { Ok(()) }
 }
 
 fn resolve(
@@ -56,7 +74,7 @@ fn resolve(
     if table.id(id)?.local.is_none() {
         bind(table, id, local)?;
     }
-    let own = table.device()?.info().gid.ip();
+    let own = port::known()?.info.gid.ip();
     let peer = SocketAddr::new(or_own(named.ip(), own), named.port());
     let mtu = match table.mtu_toward(peer.ip()) {
         Ok(mtu) => mtu,

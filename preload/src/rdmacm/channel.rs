@@ -48,9 +48,13 @@ impl Channel {
         id.event_fd().map_or(Ok(()), |fd| self.add(fd, id.as_c()))
     }
 
+    pub fn unwatch(&self, id: &Id) {
+        id.event_fd().inspect(|fd| _ = epoll::delete(&self.set, fd));
+    }
+
     /// Stops watching `id`, and gives back its notices.
     pub fn forget(&mut self, id: &Id) -> Vec<Notice> {
-        id.event_fd().inspect(|fd| _ = epoll::delete(&self.set, fd));
+        self.unwatch(id);
         let all: Vec<_> = std::iter::from_fn(|| self.take_notice()).collect();
         let (its, others): (Vec<_>, _) = all.into_iter().partition(|notice| notice.id == id.as_c());
         others.into_iter().for_each(|notice| self.post(notice));

@@ -5,13 +5,14 @@ use std::mem::MaybeUninit;
 use std::time::Duration;
 
 use adverb::raw::ConnectionRequest;
-use adverb::{ConnectConfig, ListenConfig, QpState, Result};
+use adverb::{ConnectConfig, Error, ListenConfig, QpState, Result};
 
 use super::abi::*;
 use super::id::{ENDLESS_RETRIES, Id, Role};
 use super::table::{self, Table};
 use super::{binding, events};
 use crate::abi::ibv_qp_attr;
+use crate::adapter::port;
 use crate::call;
 
 /// About as long as the kernel repeats a request.
@@ -36,7 +37,7 @@ unsafe fn adopt<'a>(
     id: *mut rdma_cm_id,
     given: Option<&rdma_conn_param>,
 ) -> Result<&'a [u8]> {
-    let (most, id) = (table.device()?.info().limits.max_read_depth as u8, table.id(id)?);
+    let (most, id) = (port::known()?.info.limits.max_read_depth as u8, table.id(id)?);
     let given = given.copied().unwrap_or(rdma_conn_param {
         responder_resources: RDMA_MAX_RESP_RES,
         initiator_depth: RDMA_MAX_RESP_RES,
@@ -64,12 +65,20 @@ unsafe fn adopt<'a>(
     Ok(unsafe { bytes(given.private_data, given.private_data_len) })
 }
 
+fn request_of(id: &Id) -> Result<&ConnectionRequest> {
+    if let Role::Requested(request) = &id.role { Ok(request) } else { Err(no_request()) }
+}
+
+fn no_request() -> Error {
+    call::invalid("the id has no request that waits for an answer")
+}
+
 fn take_request(id: &mut Id) -> Result<ConnectionRequest> {
     match std::mem::take(&mut id.role) {
         Role::Requested(request) => Ok(request),
         other => {
             id.role = other;
-            Err(call::invalid("the id has no request that waits for an answer"))
+            Err(no_request())
         }
     }
 }
@@ -80,7 +89,8 @@ extern "C" fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> c_int {
         if table.id(id)?.local.is_none() {
             binding::bind(table, id, None)?;
         }
-        let (device, listening) = (table.device()?, table.id(id)?);
+        let (session, listening) = (table.session()?, table.id(id)?);
+        let device = &session.device;
         let Id { role: Role::Idle, peer: None, local: Some(mut local), .. } = *listening else {
             return Err(call::invalid("the id is listening already, or has a peer"));
         };
@@ -95,7 +105,7 @@ extern "C" fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> c_int {
         }?;
         local.set_port(listener.local_addr().port());
         listening.set_local(local);
-        listening.role = Role::Listening(listener);
+        (listening.role, listening.session) = (Role::Listening(listener), Some(session));
         table.watch(id)
     };
     call::minus_one("rdma_listen", || table::with(listen))
@@ -114,8 +124,9 @@ unsafe extern "C-unwind" fn rdma_connect(id: *mut rdma_cm_id, given: Option<&rdm
         let mut config = ConnectConfig::default();
         (config.timeout, config.listener_grace, config.source_port) =
             (PATIENCE, LISTENER_GRACE, local.port());
-        let connection = table.device()?.connect_with(&table.id(id)?.ours, peer, private_data, &config)?;
-        table.id(id)?.role = Role::Requesting(connection);
+        let (session, asking) = (table.session()?, table.id(id)?);
+        let connection = session.device.connect_with(&asking.ours, peer, private_data, &config)?;
+        (asking.role, asking.session) = (Role::Requesting(connection), Some(session));
         table.watch(id).map(|()| true)
     })
 }
@@ -123,14 +134,17 @@ unsafe extern "C-unwind" fn rdma_connect(id: *mut rdma_cm_id, given: Option<&rdm
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn rdma_accept(id: *mut rdma_cm_id, given: Option<&rdma_conn_param>) -> c_int {
     events::complete("rdma_accept", id, |table| {
-        let request = take_request(table.id(id)?)?;
+        request_of(table.id(id)?)?;
         // SAFETY: the verbs contract.
         let private_data = unsafe { adopt(table, id, given) }?;
         let accepting = table.id(id)?;
+        // Up to the last step, a failure leaves the request to `rdma_reject` or to another attempt.
+        request_of(accepting)?.check_acceptance(accepting.ours.qp_type, private_data)?;
         let is_connection = !accepting.is_datagram();
         if is_connection {
             accepting.move_qp(&[QpState::ReadyToReceive, QpState::ReadyToSend])?;
         }
+        let request = take_request(accepting)?;
         accepting.role = Role::Accepting(request.accept_with(&accepting.ours, private_data)?);
         table.watch(id).map(|()| is_connection)
     })

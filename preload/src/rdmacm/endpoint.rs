@@ -65,7 +65,7 @@ extern "C-unwind" fn rdma_get_request(
 ) -> c_int {
     const NAME: &str = "rdma_get_request";
     let read = |id: &mut Id| match id {
-        Id { is_synchronous: true, role: Role::Listening(_), .. } => {
+        Id { role: Role::Listening(_), .. } if id.is_synchronous() => {
             Ok((id.public().channel, id.public().pd, id.template))
         }
         _ => Err(call::invalid("the id must be listening, and have no event channel")),

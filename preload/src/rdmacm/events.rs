@@ -72,7 +72,7 @@ pub fn release_held(table: &mut Table, id: *mut rdma_cm_id) -> Result<()> {
 pub fn complete(name: &str, id: *mut rdma_cm_id, start: impl FnOnce(&mut Table) -> Result<bool>) -> c_int {
     let started = call::guarded(|| {
         table::with(|table| {
-            if !(start(table)? && table.id(id)?.is_synchronous) {
+            if !(start(table)? && table.id(id)?.is_synchronous()) {
                 return Ok(None);
             }
             release_held(table, id)?;

@@ -1,16 +1,21 @@
 //! What an `rdma_cm_id` pointer leads to.
 
+use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use adverb::raw::{Connection, ConnectionRequest, Listener};
 use adverb::{Access, Gid, Offer, QpState, QpType, Result};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
+};
 
 use super::abi::*;
 use super::sockaddr;
 use crate::abi::*;
+use crate::adapter::Session;
 use crate::call;
 use crate::registry::Unacknowledged;
 use crate::verbs::qp::Qp;
@@ -24,7 +29,19 @@ pub const ENDLESS_RETRIES: u8 = 7;
 #[repr(C)]
 struct Public {
     id: rdma_cm_id,
+    for_rsockets: LibraryFields,
     path: ibv_sa_path_rec,
+}
+
+/// What follows the id in librdmacm's own `cma_id_private`. Its rsockets run on our calls, and read these.
+#[derive(Default)]
+#[repr(C)]
+struct LibraryFields {
+    /// Null has them ask the device for its limits.
+    device: usize,
+    connect_data: [usize; 2],
+    counts: [c_int; 2],
+    is_synchronous: c_int,
 }
 
 #[derive(Default)]
@@ -42,8 +59,6 @@ pub struct Id {
     /// The program reads and writes this at any time, so no reference to it is kept.
     public: *mut Public,
     pub role: Role,
-    /// Its calls wait for their events, on a channel of its own.
-    pub is_synchronous: bool,
     pub unacknowledged: Arc<Unacknowledged>,
     /// What it is bound to.
     pub local: Option<SocketAddr>,
@@ -58,10 +73,15 @@ pub struct Id {
     pub has_ended: bool,
     /// What `rdma_get_request` creates queue pairs from.
     pub template: Option<ibv_qp_init_attr>,
+    /// After a disconnection, the timer of its `TIMEWAIT_EXIT`.
+    pub time_wait: Option<OwnedFd>,
+    /// Keeps the device open for its role.
+    pub session: Option<Arc<Session>>,
 }
 
 pub fn random() -> u32 {
-    RandomState::new().hash_one(()) as u32
+    // A child of `fork` inherits the key.
+    RandomState::new().hash_one(std::process::id()) as u32
 }
 
 impl Id {
@@ -77,7 +97,6 @@ impl Id {
         Ok(Self {
             public: Box::into_raw(Box::new(Public { id, ..Public::default() })),
             role: Role::Idle,
-            is_synchronous: false,
             unacknowledged: Arc::default(),
             local: None,
             has_any_port: false,
@@ -87,6 +106,8 @@ impl Id {
             ack_timeout: None,
             has_ended: false,
             template: None,
+            time_wait: None,
+            session: None,
         })
     }
 
@@ -98,6 +119,27 @@ impl Id {
     pub fn public(&mut self) -> &mut rdma_cm_id {
         // SAFETY: it lives as long as `self`, and the program leaves it alone while it calls us with it.
         unsafe { &mut *self.as_c() }
+    }
+
+    /// Whether its calls wait for their events, on a channel of its own.
+    pub fn is_synchronous(&self) -> bool {
+        // SAFETY: it lives as long as `self`, and only we write this field.
+        unsafe { (*self.public).for_rsockets.is_synchronous != 0 }
+    }
+
+    pub fn set_channel(&mut self, channel: *mut rdma_event_channel, is_own: bool) {
+        self.public().channel = channel;
+        // SAFETY: as in `public`.
+        unsafe { (*self.public).for_rsockets.is_synchronous = is_own.into() };
+    }
+
+    /// The kernel waits for as long as a packet may live, which is the ACK timeout.
+    pub fn time_wait_timer() -> Result<OwnedFd> {
+        let it_value = Timespec { tv_sec: 0, tv_nsec: 4096 << ACK_TIMEOUT };
+        let once = Itimerspec { it_value, it_interval: Timespec::default() };
+        timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)
+            .and_then(|timer| timerfd_settime(&timer, TimerfdTimerFlags::empty(), &once).map(|_| timer))
+            .map_err(|e| call::os("start the timer for time-wait", e))
     }
 
     pub fn is_datagram(&self) -> bool {
@@ -113,8 +155,9 @@ impl Id {
 
     /// What its channel watches.
     pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
-        match &self.role {
-            Role::Listening(listener) => Some(listener.event_fd()),
+        match (&self.role, &self.time_wait) {
+            (_, Some(timer)) => Some(timer.as_fd()),
+            (Role::Listening(listener), _) => Some(listener.event_fd()),
             _ => self.connection().ok().map(Connection::event_fd),
         }
     }
@@ -137,7 +180,7 @@ impl Id {
         let (mtu, traffic_class) = (query::mtu_code(self.ours.endpoint.mtu) as u8, self.ours.traffic_class);
         let (hop_limit, reversible, numb_path) = (64, 1, 1);
         // SAFETY: as in `public`.
-        let Public { id, path } = unsafe { &mut *self.public };
+        let Public { id, path, .. } = unsafe { &mut *self.public };
         *path = ibv_sa_path_rec {
             sgid,
             dgid,
@@ -202,7 +245,7 @@ impl Id {
     /// Takes its queue pair, if it has one, through `states`.
     pub fn move_qp(&mut self, states: &[QpState]) -> Result<()> {
         // SAFETY: the verbs contract: it is null or alive.
-        let Ok(qp) = (unsafe { Qp::from_c(self.public().qp) }) else { return Ok(()) };
+        let Some(qp) = unsafe { Qp::optional(self.public().qp) }? else { return Ok(()) };
         states.iter().try_for_each(|&state| {
             let (attributes, mask) = match state {
                 QpState::Error => {

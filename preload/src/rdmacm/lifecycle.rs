@@ -98,6 +98,5 @@ unsupported! {
     "multicast": rdma_join_multicast rdma_join_multicast_ex rdma_leave_multicast;
     "enhanced connection establishment": rdma_set_local_ece rdma_get_remote_ece;
     "extended shared receive queues": rdma_create_srq_ex;
-    "rsockets": rsocket;
     "this call of later rdma-core releases": rdma_resolve_addrinfo rdma_query_addrinfo rdma_write_cm_event;
 }

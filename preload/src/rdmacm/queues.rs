@@ -10,7 +10,7 @@ use super::abi::*;
 use super::table::{self, created};
 use crate::abi::*;
 use crate::call;
-use crate::verbs::memory::Pd;
+use crate::verbs::domain::Pd;
 use crate::verbs::{channel, cq, qp, srq, wr};
 
 /// Gives an id a completion queue with a channel of its own, unless it has one. Returns the queue.
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn rdma_create_qp(
 ) -> c_int {
     // SAFETY: the verbs contract.
     call::minus_one("rdma_create_qp", || unsafe {
-        create_qp(id, pd, wanted, |pd| qp::ibv_create_qp(Pd::from_c(pd).ok(), wanted.as_mut()))
+        create_qp(id, pd, wanted, |pd| qp::ibv_create_qp(pd.cast::<Pd>().as_ref(), wanted.as_mut()))
     })
 }
 
@@ -107,7 +107,7 @@ pub extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
         let (pair, queues, channels) = table::with(|table| {
             let rdma_cm_id { qp, send_cq, recv_cq, send_cq_channel, recv_cq_channel, .. } =
                 table.id(id)?.public();
-            Ok((take(qp), [take(send_cq), take(recv_cq)], [take(send_cq_channel), take(recv_cq_channel)]))
+            Ok((take(qp), take_both(send_cq, recv_cq), take_both(send_cq_channel, recv_cq_channel)))
         })?;
         // SAFETY: they were the id's, which has given them up.
         unsafe {
@@ -152,4 +152,10 @@ pub extern "C" fn rdma_destroy_srq(id: *mut rdma_cm_id) {
 
 fn take<T>(pointer: &mut *mut T) -> Option<*mut T> {
     Some(replace(pointer, null_mut())).filter(|taken| !taken.is_null())
+}
+
+/// rsockets give an id the same queue for both directions.
+fn take_both<T>(first: &mut *mut T, second: &mut *mut T) -> [Option<*mut T>; 2] {
+    let first = take(first);
+    [first, take(second).filter(|&second| Some(second) != first)]
 }

@@ -1,25 +1,25 @@
 //! The process's ids and channels, by the addresses that the program knows them by, and the device that they share.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Mutex, Once};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
 
-use adverb::raw::Device;
 use adverb::{CqConfig, Error, QpConfig, Result};
 
 use super::abi::*;
 use super::channel::{Channel, Notice};
 use super::id::Id;
 use crate::abi::{ibv_context, ibv_pd};
+use crate::adapter::{self, Session, port};
 use crate::call;
-use crate::context::Context;
 use crate::latch::lock;
-use crate::verbs::{device, memory, query};
+use crate::verbs::{device, domain, query};
 
-static TABLE: Mutex<Table> = Mutex::new(Table::new(0));
+static TABLE: Mutex<Table> =
+    Mutex::new(Table { verbs: None, ids: BTreeMap::new(), channels: BTreeMap::new() });
 
 pub struct Table {
-    process: u32,
     /// As in librdmacm, one context and its default protection domain last until the process ends.
     verbs: Option<(*mut ibv_context, *mut ibv_pd)>,
     ids: BTreeMap<*mut rdma_cm_id, Id>,
@@ -29,18 +29,39 @@ pub struct Table {
 // SAFETY: librdmacm's objects belong to no thread.
 unsafe impl Send for Table {}
 
-/// Runs `work` under the lock. A child of `fork` starts afresh, and leaves its parent's connections alone.
+thread_local! {
+    static HELD_ACROSS_FORK: Cell<Option<MutexGuard<'static, Table>>> = const { Cell::new(None) };
+}
+
+/// Runs `work` under the lock.
 pub fn with<T>(work: impl FnOnce(&mut Table) -> Result<T>) -> Result<T> {
-    let (mut table, process) = (lock(&TABLE), std::process::id());
-    if table.process != process {
-        std::mem::forget(std::mem::replace(&mut *table, Table::new(process)));
+    static HANDLERS: Once = Once::new();
+    HANDLERS.call_once(|| {
+        adapter::handle_forks();
+        // SAFETY: a preloaded library stays loaded.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+    });
+    work(&mut lock(&TABLE))
+}
+
+extern "C" fn before_fork() {
+    HELD_ACROSS_FORK.set(Some(lock(&TABLE)));
+}
+
+extern "C" fn in_parent() {
+    HELD_ACROSS_FORK.take();
+}
+
+/// As under the kernel, a child cannot use its parent's channels and ids. It leaves their connections alone.
+extern "C" fn in_child() {
+    if let Some(mut table) = HELD_ACROSS_FORK.take() {
+        std::mem::forget((std::mem::take(&mut table.ids), std::mem::take(&mut table.channels)));
     }
-    work(&mut table)
 }
 
 /// The kernel disconnects for a process that ends, and peers count on that.
 extern "C" fn at_exit() {
-    if let Some(table) = TABLE.try_lock().ok().filter(|table| table.process == std::process::id()) {
+    if let Ok(table) = TABLE.try_lock() {
         table.ids.values().flat_map(Id::connection).for_each(|connection| _ = connection.disconnect());
     }
 }
@@ -50,10 +71,6 @@ fn unknown(what: &str) -> Error {
 }
 
 impl Table {
-    const fn new(process: u32) -> Self {
-        Self { process, verbs: None, ids: BTreeMap::new(), channels: BTreeMap::new() }
-    }
-
     pub fn verbs(&mut self) -> Result<(*mut ibv_context, *mut ibv_pd)> {
         if let Some(verbs) = self.verbs {
             return Ok(verbs);
@@ -63,17 +80,18 @@ impl Table {
         // SAFETY: a preloaded library stays loaded until the handler has run.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
         // SAFETY: the context has just been opened.
-        Ok(*self.verbs.insert((context, created(unsafe { memory::ibv_alloc_pd(context) })?)))
+        Ok(*self.verbs.insert((context, created(unsafe { domain::ibv_alloc_pd(context) })?)))
     }
 
-    pub fn device(&mut self) -> Result<Device> {
-        // SAFETY: the context is never closed.
-        unsafe { Context::from_c(self.verbs()?.0) }?.device().cloned()
+    /// The open device, for an id that is about to listen or connect.
+    pub fn session(&mut self) -> Result<Arc<Session>> {
+        self.verbs().and_then(|_| adapter::session())
     }
 
     /// The largest path MTU to `peer`, or why there is no way there.
     pub fn mtu_toward(&mut self, peer: IpAddr) -> Result<u32> {
-        let (device, mut cq_config, mut config) = (self.device()?, CqConfig::default(), QpConfig::default());
+        let session = self.session()?;
+        let (device, mut cq_config, mut config) = (&session.device, CqConfig::default(), QpConfig::default());
         (cq_config.depth, config.send_depth, config.recv_depth, config.mtu) = (1, 1, 1, 4096);
         // The program's own queue pair comes later, if at all.
         let probe = device.create_pd()?.create_qp(&config, (&device.create_cq(&cq_config)?).into())?;
@@ -82,7 +100,7 @@ impl Table {
 
     /// Ties an id to the device.
     pub fn attach(&mut self, id: *mut rdma_cm_id) -> Result<()> {
-        let ((context, pd), gid) = (self.verbs()?, self.device()?.info().gid);
+        let ((context, pd), gid) = (self.verbs()?, port::known()?.info.gid);
         let public = self.id(id)?.public();
         (public.verbs, public.pd, public.port_num) = (context, pd, query::PORT);
         (public.route.addr.addr.sgid.raw, public.route.addr.addr.pkey) = (gid.0, 0xffff);
@@ -107,6 +125,15 @@ impl Table {
     /// Has its channel watch an id that has begun to listen or connect.
     pub fn watch(&mut self, id: *mut rdma_cm_id) -> Result<()> {
         self.with_channel(id).and_then(|(id, channel)| channel.watch(id))
+    }
+
+    /// Has an id whose connection has ended wait for its `TIMEWAIT_EXIT`.
+    pub fn start_time_wait(&mut self, id: *mut rdma_cm_id) -> Result<()> {
+        let (id, channel) = self.with_channel(id)?;
+        let timer = Id::time_wait_timer()?;
+        channel.unwatch(id);
+        id.time_wait = Some(timer);
+        channel.watch(id)
     }
 
     pub fn post(&mut self, id: *mut rdma_cm_id, kind: u32, status: i32) -> Result<()> {
@@ -147,7 +174,7 @@ impl Table {
             if channel.is_null() { self.add_channel()? } else { self.channel(channel).map(|_| channel)? };
         let notices = self.leave_channel(id);
         let moved = self.id(id)?;
-        (moved.public().channel, moved.is_synchronous) = (target, channel.is_null());
+        moved.set_channel(target, channel.is_null());
         let (moved, target) = self.with_channel(id)?;
         notices.into_iter().for_each(|notice| target.post(notice));
         target.watch(moved)
@@ -155,7 +182,7 @@ impl Table {
 
     fn leave_channel(&mut self, id: *mut rdma_cm_id) -> Vec<Notice> {
         let Ok((id, channel)) = self.with_channel(id) else { return Vec::new() };
-        let (notices, own) = (channel.forget(id), id.is_synchronous.then_some(id.public().channel));
+        let (notices, own) = (channel.forget(id), id.is_synchronous().then_some(id.public().channel));
         own.map(|own| self.remove_channel(own));
         notices
     }

@@ -7,6 +7,7 @@ use adverb::raw::ConnectionRequest;
 use adverb::{ConnectionEvent, Offer, QpState, Result};
 
 use super::abi::*;
+use super::binding;
 use super::id::{Id, Role};
 use super::table::Table;
 use crate::call;
@@ -77,13 +78,22 @@ pub fn next_event(table: &mut Table, channel: *mut rdma_event_channel) -> Result
         let event = match &id.role {
             Role::Listening(listener) => match listener.next_request()? {
                 // Its requester is refused, and that is no reason for the listener to fail.
+                Some(request) if !binding::admits(id, request.peer_addr().ip()) => None,
                 Some(request) => {
                     on_request(table, ready, request).inspect_err(|error| call::explain(error)).ok()
                 }
                 None => None,
             },
+            _ if id.time_wait.is_some() => {
+                let expired =
+                    id.time_wait.as_ref().is_some_and(|timer| rustix::io::read(timer, &mut [0; 8]).is_ok());
+                expired.then(|| Event::new(id, RDMA_CM_EVENT_TIMEWAIT_EXIT, 0))
+            }
             _ => on_step(id)?,
         };
+        if event.as_ref().is_some_and(|event| event.public.event == RDMA_CM_EVENT_DISCONNECTED) {
+            let _ = table.start_time_wait(ready).inspect_err(|error| call::explain(error));
+        }
         if event.is_some() {
             return Ok(event);
         }
@@ -94,12 +104,18 @@ pub fn next_event(table: &mut Table, channel: *mut rdma_event_channel) -> Result
 fn on_request(table: &mut Table, listen_id: *mut rdma_cm_id, request: ConnectionRequest) -> Result<Event> {
     let (theirs, peer, private_data) =
         (*request.offer(), request.peer_addr(), request.private_data().to_vec());
-    let (mtu, device) = (table.mtu_toward(peer.ip())?, table.device()?);
+    let (mtu, session) = (table.mtu_toward(peer.ip())?, table.session()?);
+    let device = &session.device;
     let most = device.info().limits.max_read_depth as u8;
     let listener = table.id(listen_id)?;
     let mut id = Id::new(listener.public().ps, listener.public().context)?;
-    id.set_local((device.info().gid.ip(), listener.local.map_or(0, |local| local.port())).into());
-    id.set_peer(peer, peer, mtu);
+    let bound = listener.local.unwrap_or(peer);
+    // A requester that named a loopback address has that address itself.
+    let shown =
+        |ip| if bound.ip().is_loopback() && !device.info().gid.ip().is_loopback() { bound.ip() } else { ip };
+    id.set_local((shown(device.info().gid.ip()), bound.port()).into());
+    id.set_peer(peer, (shown(peer.ip()), peer.port()).into(), mtu);
+    id.session = Some(session.clone());
     (id.role, id.theirs, id.ack_timeout) = (Role::Requested(request), Some(theirs), listener.ack_timeout);
     id.ours.traffic_class = theirs.traffic_class;
     id.ours.endpoint.read_depth = theirs.initiator_depth.min(most);
@@ -107,7 +123,7 @@ fn on_request(table: &mut Table, listen_id: *mut rdma_cm_id, request: Connection
 
     let mut event = Event::new(&id, RDMA_CM_EVENT_CONNECT_REQUEST, 0).telling(&id, private_data);
     event.public.listen_id = listen_id;
-    let channel = if listener.is_synchronous { std::ptr::null_mut() } else { listener.public().channel };
+    let channel = if listener.is_synchronous() { std::ptr::null_mut() } else { listener.public().channel };
     let id = table.add_id(id, channel)?;
     table.attach(id)?;
     table.id(id)?.publish_route();

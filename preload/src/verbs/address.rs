@@ -1,43 +1,41 @@
 //! Address vectors and address handles.
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::net::IpAddr;
 
-use adverb::{Address, CompletionFlags, DeviceInfo, Gid, Result, raw};
+use adverb::{Address, CompletionFlags, Gid, Result, raw};
 
-use super::memory::Pd;
+use super::domain::{Parent, Pd};
 use super::query;
 use crate::abi::*;
+use crate::adapter::port::{self, Port};
 use crate::call;
-use crate::object::{Claim, Kind, Object, Serial};
+use crate::object::{Allotment, Kind, Object, Quota, Serial};
+
+pub static HANDLES: Quota = Quota::new("max_ah", 1 << 18);
 
 pub type Ah = Object<Handle>;
 
 pub struct Handle {
     pub raw: raw::AddressHandle,
-    _pd: Claim,
+    _pd: Parent,
+    _allotment: Allotment,
 }
 
 impl Kind for Handle {
     type Public = ibv_ah;
+    const HANDLE: Option<usize> = Some(offset_of!(ibv_ah, handle));
 }
 
-/// Where an address vector leads. One with only a LID names the host whose address is ours with those last 16 bits.
-pub fn resolve(info: &DeviceInfo, vector: &ibv_ah_attr) -> Result<Address> {
+/// Where an address vector leads.
+pub fn resolve(vector: &ibv_ah_attr) -> Result<Address> {
     query::check_port(vector.port_num)?;
+    let (port, route) = (port::known()?, &vector.grh);
     if vector.is_global == 0 {
-        if vector.dlid == 0 {
-            return Err(call::invalid(
-                "the address has no GID, which RoCE needs; give the program GID index 0",
-            ));
-        }
-        let mut gid = info.gid;
-        gid.0[14..].copy_from_slice(&vector.dlid.to_be_bytes());
-        return Ok(gid.into());
+        return gid_of_lid(&port, vector.dlid).map(Address::from);
     }
-    let route = &vector.grh;
-    if !query::has_gid(route.sgid_index.into())? {
+    if port.gid(route.sgid_index.into()).is_none() {
         return Err(call::invalid(format!("the GID at index {} is empty; use 0", route.sgid_index)));
     }
     let mut address = Address::from(Gid(route.dgid.raw));
@@ -46,6 +44,29 @@ pub fn resolve(info: &DeviceInfo, vector: &ibv_ah_attr) -> Result<Address> {
     }
     address.traffic_class = Some(route.traffic_class).filter(|&class| class != 0);
     Ok(address)
+}
+
+/// The host whose address is ours with those last 16 bits. In a wider subnet that may be another than the one meant.
+fn gid_of_lid(port: &Port, lid: u16) -> Result<Gid> {
+    const CURE: &str = "give the program GID index 0";
+    let (mut gid, own) = (port.info.gid, port.info.gid.ip());
+    if lid == 0 {
+        return Err(call::invalid(format!("the address has no GID, which RoCE needs; {CURE}")));
+    }
+    let is_wide = |entry: &if_addrs::Interface| match &entry.addr {
+        if_addrs::IfAddr::V4(address) => address.prefixlen < 32 - 16,
+        if_addrs::IfAddr::V6(address) => address.prefixlen < 128 - 16,
+    };
+    if lid != port.lid()
+        && !own.is_loopback()
+        && if_addrs::get_if_addrs().iter().flatten().any(|entry| entry.ip() == own && is_wide(entry))
+    {
+        return Err(call::invalid(format!(
+            "the LID {lid:#x} fits several hosts in the subnet of {own}; {CURE}"
+        )));
+    }
+    gid.0[14..].copy_from_slice(&lid.to_be_bytes());
+    Ok(gid)
 }
 
 /// The address vector for a peer's GID.
@@ -73,14 +94,15 @@ fn reply_vector(port: u8, wc: Option<&ibv_wc>, header: Option<&[u8; 40]>) -> Res
 
 fn create(pd: &Pd, vector: &ibv_ah_attr) -> Result<*mut ibv_ah> {
     let (context, serial) = (pd.context(), Serial::next());
-    let raw = pd.raw.create_address_handle(&resolve(context.device()?.info(), vector)?)?;
+    let (domain, allotment) = (Parent::of(pd)?, HANDLES.take()?);
+    let raw = domain.raw().create_address_handle(&resolve(vector)?)?;
     let public = ibv_ah { context: context.as_c().cast(), pd: pd.as_c(), handle: serial.handle() };
-    Ok(Ah::create(context, serial, public, Handle { raw, _pd: pd.claim(context)? }).as_c())
+    Ok(Ah::create(context, None, serial, public, Handle { raw, _pd: domain, _allotment: allotment }).as_c())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_create_ah(pd: Option<&Pd>, vector: Option<&ibv_ah_attr>) -> *mut ibv_ah {
-    call::pointer("ibv_create_ah", || create(call::required(pd)?, call::required(vector)?))
+    call::pointer("ibv_create_ah", || create(Pd::checked(pd)?, call::required(vector)?))
 }
 
 #[unsafe(no_mangle)]
@@ -104,11 +126,11 @@ extern "C" fn ibv_create_ah_from_wc(
     header: Option<&[u8; 40]>,
     port: u8,
 ) -> *mut ibv_ah {
-    call::pointer("ibv_create_ah_from_wc", || create(call::required(pd)?, &reply_vector(port, wc, header)?))
+    call::pointer("ibv_create_ah_from_wc", || create(Pd::checked(pd)?, &reply_vector(port, wc, header)?))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
     // SAFETY: the verbs contract.
-    call::errno("ibv_destroy_ah", || unsafe { Ah::destroy(ah, |_| ()) })
+    unsafe { Ah::destroy_call("ibv_destroy_ah", ah) }
 }

@@ -25,6 +25,7 @@ pub struct Channel {
 
 impl Kind for Channel {
     type Public = ibv_comp_channel;
+    const HANDLE: Option<usize> = None;
     const BUSY: &'static str = "a completion queue still uses the channel";
 }
 
@@ -62,7 +63,7 @@ pub unsafe extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> *
         let fd = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|e| call::os("create a completion channel", e))?;
         let public = ibv_comp_channel { context: context.cast(), fd: fd.as_raw_fd(), refcnt: 0 };
-        Ok(CompChannel::create(owner, Serial::next(), public, Channel { fd, queues: Mutex::default() })
+        Ok(CompChannel::create(owner, None, Serial::next(), public, Channel { fd, queues: Mutex::default() })
             .as_c())
     })
 }
@@ -70,5 +71,5 @@ pub unsafe extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> *
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int {
     // SAFETY: the verbs contract.
-    call::errno("ibv_destroy_comp_channel", || unsafe { CompChannel::destroy(channel, |_| ()) })
+    unsafe { CompChannel::destroy_call("ibv_destroy_comp_channel", channel) }
 }

@@ -1,7 +1,7 @@
 //! Completion queues and their events.
 
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::AsFd;
 
 use adverb::{Completion, CompletionFlags, CqConfig, Result, Status, raw};
@@ -10,9 +10,9 @@ use super::channel::CompChannel;
 use crate::abi::*;
 use crate::context::Context;
 use crate::latch::Latch;
-use crate::object::{Claim, Kind, Object, Serial};
+use crate::object::{Allotment, Dependent, Kind, Object, Quota, Serial};
 use crate::registry::Member;
-use crate::{call, wait};
+use crate::{adapter, call, wait};
 
 /// There are no interrupts to spread, so one vector is enough.
 pub const VECTORS: u32 = 1;
@@ -23,6 +23,8 @@ const BATCH: usize = 64;
 const IPV6_HEADER: u8 = 1;
 const IPV4_HEADER: u8 = 2;
 
+pub static QUEUES: Quota = Quota::new("max_cq", 1 << 16);
+
 pub type Cq = Object<Queue>;
 
 pub struct Queue {
@@ -31,11 +33,13 @@ pub struct Queue {
     pub poller: Latch<Completion>,
     /// What a UD receive reports as its service level.
     header_type: u8,
-    _channel: Option<Claim>,
+    _channel: Option<Dependent>,
+    _allotment: Allotment,
 }
 
 impl Kind for Queue {
     type Public = ibv_cq_ex;
+    const HANDLE: Option<usize> = Some(offset_of!(ibv_cq_ex, handle));
     const BUSY: &'static str = "a queue pair still uses the completion queue";
 }
 
@@ -57,7 +61,7 @@ pub unsafe fn create(
     template: ibv_cq_ex,
 ) -> Result<*mut ibv_cq> {
     // SAFETY: the verbs contract.
-    let (owner, channel) = unsafe { (Context::from_c(context)?, CompChannel::from_c(wanted.channel).ok()) };
+    let (owner, channel) = unsafe { (Context::from_c(context)?, CompChannel::optional(wanted.channel)?) };
     if wanted.comp_vector >= VECTORS {
         return Err(call::invalid(format!("there is no completion vector {}; use 0", wanted.comp_vector)));
     }
@@ -67,8 +71,9 @@ pub unsafe fn create(
     config.events = channel.is_some();
     config.timestamps = wanted.wc_flags & !IBV_WC_STANDARD_FLAGS != 0;
     config.context = serial.0;
-    let raw = owner.device()?.create_cq(&config)?;
-    let header_type = if owner.device()?.info().gid.ip().is_ipv4() { IPV4_HEADER } else { IPV6_HEADER };
+    let (allotment, session) = (QUEUES.take()?, adapter::session()?);
+    let raw = session.device.create_cq(&config)?;
+    let header_type = if session.device.info().gid.ip().is_ipv4() { IPV4_HEADER } else { IPV6_HEADER };
     let public = ibv_cq_ex {
         context: context.cast(),
         channel: wanted.channel,
@@ -77,12 +82,13 @@ pub unsafe fn create(
         cqe: raw.depth(),
         ..template
     };
-    let claim = channel.map(|channel| channel.claim(owner)).transpose()?;
+    let dependent = channel.map(|channel| channel.dependent(owner)).transpose()?;
     let cq = Cq::create(
         owner,
+        Some(session),
         serial,
         public,
-        Queue { raw, poller: Latch::default(), header_type, _channel: claim },
+        Queue { raw, poller: Latch::default(), header_type, _channel: dependent, _allotment: allotment },
     );
     if let Some((channel, events)) = channel.zip(cq.raw.event_fd()) {
         let cq = cq.as_c();
@@ -108,21 +114,20 @@ pub unsafe extern "C" fn ibv_create_cq(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
     let leave_channel = |cq: &Cq| {
-        // SAFETY: the queue's claim has kept its channel alive.
+        // SAFETY: the queue has kept its channel alive.
         let channel = unsafe { CompChannel::from_c((*cq.public()).channel) };
         if let Some((channel, events)) = channel.ok().zip(cq.raw.event_fd()) {
             channel.forget(cq.as_c(), events);
         }
     };
     // SAFETY: the verbs contract.
-    call::errno("ibv_destroy_cq", || unsafe { Cq::destroy(cq, leave_channel) })
+    call::errno("ibv_destroy_cq", || unsafe { Cq::destroy(cq, leave_channel) }.map(drop))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_resize_cq(cq: Option<&Cq>, depth: u32) -> c_int {
     call::errno("ibv_resize_cq", || {
-        let cq = call::required(cq)?;
-        cq.context().device()?;
+        let cq = Cq::checked(cq)?;
         let _poller = cq.poller.lock();
         // SAFETY: the lock keeps pollers out, and guards the field.
         unsafe {
@@ -141,10 +146,7 @@ pub unsafe fn discard_completions(qp: &ibv_qp) -> Result<()> {
     [qp.send_cq, qp.recv_cq].into_iter().try_for_each(|cq| {
         // SAFETY: the verbs contract. The lock keeps pollers out.
         unsafe {
-            let cq = Cq::from_c(cq)?;
-            if cq.context().adapter.is_inherited() {
-                return Ok(());
-            }
+            let cq = Cq::called(cq);
             let _poller = cq.poller.lock();
             cq.raw.discard(qp.qp_num)
         }

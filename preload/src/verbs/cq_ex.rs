@@ -1,6 +1,7 @@
 //! The extended completion queue, which is read one field at a time between `ibv_start_poll` and `ibv_end_poll`.
 
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use adverb::Completion;
@@ -67,9 +68,13 @@ fn functions() -> ibv_cq_ex {
     }
 }
 
+/// The distance between the two clocks only ever grows here, so later completions never show an earlier time.
 fn wall_clock(timestamp: u64) -> u64 {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
-    now.saturating_sub(adverb::clock::now().saturating_sub(timestamp))
+    static DISTANCE: AtomicU64 = AtomicU64::new(0);
+    // In this order, a pause between the two readings makes the distance too small, which is then ignored.
+    let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
+    let distance = wall.saturating_sub(adverb::clock::now());
+    timestamp + DISTANCE.fetch_max(distance, Ordering::Relaxed).max(distance)
 }
 
 /// Polls the next completion into `current`, which only the holder of the queue's lock has.

@@ -3,18 +3,15 @@
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 use std::ptr;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::OnceLock;
 
 use adverb::Result;
 
 use super::{cq, cq_ex, post, query, wr};
 use crate::abi::*;
-use crate::adapter::Adapter;
+use crate::adapter::{self, port};
 use crate::context::Context;
-use crate::{call, device_node};
-
-const NAME: &str = "adverb0";
+use crate::{call, sysfs};
 
 #[repr(C)]
 struct Listed {
@@ -23,31 +20,30 @@ struct Listed {
     private: [usize; 16],
 }
 
-static DEVICE: LazyLock<Listed> = LazyLock::new(|| Listed {
-    public: ibv_device {
-        node_type: IBV_NODE_CA,
-        transport_type: IBV_TRANSPORT_IB,
-        name: c_text(NAME),
-        dev_name: c_text(device_node::NAME),
-        dev_path: c_text(&format!("/sys/class/infiniband_verbs/{}", device_node::NAME)),
-        ibdev_path: c_text(&format!("/sys/class/infiniband/{NAME}")),
-        ..Default::default()
-    },
-    private: [0; _],
-});
-
-/// The GUID at the last listing.
-static GUID: AtomicU64 = AtomicU64::new(0);
+static DEVICE: OnceLock<Listed> = OnceLock::new();
 
 #[repr(C)]
 struct List {
     devices: [*mut ibv_device; 2],
-    /// Listing opens the device, to report a wrong name at once. This saves `ibv_open_device` from doing it again.
-    adapter: Arc<Adapter>,
+    /// This saves `ibv_open_device` from opening the device again.
+    _adapter: adapter::Use,
 }
 
-fn device() -> *mut ibv_device {
-    ptr::from_ref(&*DEVICE).cast_mut().cast()
+fn device() -> Result<*mut ibv_device> {
+    let name = port::device_name()?;
+    let listed = DEVICE.get_or_init(|| Listed {
+        public: ibv_device {
+            node_type: IBV_NODE_CA,
+            transport_type: IBV_TRANSPORT_IB,
+            name: c_text(&name),
+            dev_name: c_text(sysfs::UVERBS),
+            dev_path: c_text(&format!("{}/{}", sysfs::VERBS_CLASS, sysfs::UVERBS)),
+            ibdev_path: c_text(&format!("{}/{name}", sysfs::CLASS)),
+            ..Default::default()
+        },
+        private: [0; _],
+    });
+    Ok(ptr::from_ref(listed).cast_mut().cast())
 }
 
 /// What `ibv_open_device` does.
@@ -68,7 +64,7 @@ pub fn open_context() -> Result<*mut ibv_context> {
         create_qp_ex: Some(wr::create_qp),
         sz: size_of::<verbs_context>(),
         context: ibv_context {
-            device: device(),
+            device: device()?,
             ops,
             num_comp_vectors: cq::VECTORS as c_int,
             // All ones marks a context that has a `verbs_context` in front of it.
@@ -82,9 +78,8 @@ pub fn open_context() -> Result<*mut ibv_context> {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_list(count: Option<&mut MaybeUninit<c_int>>) -> *mut List {
     let list = call::pointer("ibv_get_device_list", || {
-        let adapter = Adapter::get()?;
-        GUID.store(query::guid(adapter.device()?.info()), Ordering::Relaxed);
-        Ok(Box::into_raw(Box::new(List { devices: [device(), ptr::null_mut()], adapter })))
+        let devices = [device().inspect_err(|error| call::say(error))?, ptr::null_mut()];
+        Ok(Box::into_raw(Box::new(List { devices, _adapter: adapter::Use::new()? })))
     });
     if let Some(count) = count {
         count.write((!list.is_null()).into());
@@ -101,13 +96,13 @@ extern "C" fn ibv_free_device_list(list: Option<Box<List>>) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ibv_get_device_name(_: *mut ibv_device) -> *const c_char {
-    DEVICE.public.name.as_ptr()
+extern "C" fn ibv_get_device_name(device: Option<&ibv_device>) -> *const c_char {
+    device.map_or(ptr::null(), |device| device.name.as_ptr())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_guid(_: *mut ibv_device) -> u64 {
-    GUID.load(Ordering::Relaxed)
+    call::value_or("ibv_get_device_guid", 0, || Ok(port::known()?.guid().to_be()))
 }
 
 /// -1 says that the kernel has no index for it.
@@ -118,7 +113,7 @@ extern "C" fn ibv_get_device_index(_: *mut ibv_device) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_open_device(listed: *mut ibv_device) -> *mut ibv_context {
-    call::pointer("ibv_open_device", || match listed == device() {
+    call::pointer("ibv_open_device", || match listed == device()? {
         true => open_context(),
         false => Err(call::invalid("the device does not come from ibv_get_device_list")),
     })

@@ -14,7 +14,7 @@ use super::srq::Srq;
 use crate::abi::*;
 use crate::context::Context;
 use crate::registry::Member;
-use crate::{call, wait};
+use crate::{adapter, call, wait};
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn ibv_get_async_event(
@@ -23,8 +23,8 @@ unsafe extern "C-unwind" fn ibv_get_async_event(
 ) -> c_int {
     const NAME: &str = "ibv_get_async_event";
     // SAFETY: the verbs contract.
-    let context = unsafe { Context::from_c(context) }.inspect_err(|error| _ = call::fail(NAME, error));
-    let Some(registry) = context.ok().map(|context| &context.registry) else { return -1 };
+    let find = || adapter::watch_port().and(unsafe { Context::from_c(context) }).map(Some);
+    let Some(Context { registry, .. }) = call::value_or(NAME, None, find) else { return -1 };
     let Some(event) = wait::until(NAME, registry.fd(), || Ok(registry.take_event(PORT))) else { return -1 };
     if EventKind(event.event_type) == EventKind::SRQ_LIMIT {
         // SAFETY: the event keeps its queue from being destroyed until it is acknowledged.

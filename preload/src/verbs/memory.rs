@@ -1,79 +1,40 @@
-//! Protection domains and memory regions.
+//! Memory regions.
 
 use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
 use std::sync::Mutex;
 
-use adverb::{Access, Error, Result, raw};
-use rustix::mm::{Advice, madvise};
+use adverb::{Access, Result, raw};
 
+use super::domain::{Parent, Pd};
 use crate::abi::*;
 use crate::call;
-use crate::context::Context;
 use crate::latch::lock;
-use crate::object::{Claim, Kind, Object, Serial};
+use crate::object::{Kind, Object, Serial};
 
-pub type Pd = Object<Domain>;
 type Mr = Object<Mutex<Region>>;
-
-pub struct Domain {
-    pub raw: raw::ProtectionDomain,
-}
-
-impl Kind for Domain {
-    type Public = ibv_pd;
-    const BUSY: &'static str = "the protection domain still has a region, a queue or an address handle";
-}
 
 struct Region {
     raw: raw::MemoryRegion,
     access: Access,
-    pd: Claim,
+    domain: Parent,
 }
 
 impl Kind for Mutex<Region> {
     type Public = ibv_mr;
+    const HANDLE: Option<usize> = Some(offset_of!(ibv_mr, handle));
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
-    call::pointer("ibv_alloc_pd", || {
-        // SAFETY: the verbs contract.
-        let (owner, serial) = (unsafe { Context::from_c(context) }?, Serial::next());
-        let public = ibv_pd { context: context.cast(), handle: serial.handle() };
-        Ok(Pd::create(owner, serial, public, Domain { raw: owner.device()?.create_pd()? }).as_c())
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ibv_dealloc_pd(pd: *mut ibv_pd) -> c_int {
-    // SAFETY: the verbs contract.
-    call::errno("ibv_dealloc_pd", || unsafe { Pd::destroy(pd, |_| ()) })
-}
-
-/// Faults the pages in, as pinning would, and so refuses a range that has a hole or cannot be written as asked.
-fn populate(start: *mut c_void, length: usize, access: Access) -> Result<()> {
-    let (advice, needed) = match access.contains(Access::LOCAL_WRITE) {
-        true => (Advice::LinuxPopulateWrite, "writable"),
-        false => (Advice::LinuxPopulateRead, "readable"),
-    };
-    let offset = start.addr() % rustix::param::page_size();
-    // SAFETY: this advice changes no byte.
-    let advise = |length| unsafe { madvise(start.wrapping_byte_sub(offset), length, advice) };
-    // Before Linux 5.14 even an empty range is refused, and nothing can be checked.
-    if length != 0 && advise(length.saturating_add(offset)).is_err() && advise(0).is_ok() {
-        return Err(Error::new(
-            libc::EFAULT,
-            format!("the {length} bytes at {start:p} are not all mapped and {needed}"),
-        ));
-    }
-    Ok(())
-}
-
-/// The rights in a region's access flags. The optional flags are only hints.
+/// The rights in a region's access flags. The library refuses the bits that neither it nor this knows.
 fn rights(flags: u32) -> Result<Access> {
-    Access::from_bits(flags & !(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB)).ok_or_else(|| {
-        call::unsupported(format_args!("memory windows or on-demand paging (access flags {flags:#x})"))
-    })
+    /// `IBV_ACCESS_FLUSH_GLOBAL` and `IBV_ACCESS_FLUSH_PERSISTENT` allow a request that no peer can send us.
+    const FLUSH: u32 = 3 << 8;
+    if flags & IBV_ACCESS_ON_DEMAND != 0 {
+        return Err(call::unsupported("on-demand paging"));
+    }
+    Ok(Access::from_bits_retain(
+        flags & !(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB | IBV_ACCESS_MW_BIND | FLUSH),
+    ))
 }
 
 #[unsafe(no_mangle)]
@@ -85,13 +46,12 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
     flags: u32,
 ) -> *mut ibv_mr {
     call::pointer("ibv_reg_mr", || {
-        let pd = call::required(pd)?;
-        let claim = pd.claim(pd.context())?;
+        let pd = Pd::checked(pd)?;
+        let domain = Parent::of(pd)?;
         let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
         let access = rights(flags & !IBV_ACCESS_ZERO_BASED)?;
-        populate(addr, length, access)?;
-        // SAFETY: the verbs contract, and the manual's rule that registered memory stays mapped.
-        let region = unsafe { pd.raw.register_at(addr.cast(), length, iova, access) }?;
+        // SAFETY: the verbs contract.
+        let region = unsafe { domain.raw().register_at(addr.cast(), length, iova, access) }?;
         let serial = Serial::next();
         let public = ibv_mr {
             context: pd.context().as_c().cast(),
@@ -102,7 +62,7 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
             lkey: region.lkey(),
             rkey: region.rkey(),
         };
-        Ok(Mr::create(pd.context(), serial, public, Mutex::new(Region { raw: region, access, pd: claim }))
+        Ok(Mr::create(pd.context(), None, serial, public, Mutex::new(Region { raw: region, access, domain }))
             .as_c())
     })
 }
@@ -130,6 +90,32 @@ unsafe extern "C" fn ibv_reg_mr(
     unsafe { ibv_reg_mr_iova2(pd, addr, length, addr as u64, flags) }
 }
 
+/// The head of `struct ibv_mr_init_attr`, which came with `IBVERBS_1.15`.
+#[repr(C)]
+struct Wanted {
+    length: usize,
+    access: u32,
+    comp_mask: u64,
+    iova: u64,
+    addr: *mut c_void,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ibv_reg_mr_ex(pd: Option<&Pd>, wanted: Option<&Wanted>) -> *mut ibv_mr {
+    const IOVA: u64 = 1;
+    const ADDRESS: u64 = 2;
+    match wanted {
+        Some(&Wanted { length, access, comp_mask, iova, addr }) if comp_mask & !IOVA == ADDRESS => {
+            let iova = if comp_mask & IOVA == 0 { addr as u64 } else { iova };
+            // SAFETY: the verbs contract.
+            unsafe { ibv_reg_mr_iova2(pd, addr, length, iova, access) }
+        }
+        _ => call::pointer("ibv_reg_mr_ex", || {
+            Err(call::unsupported("memory that is not named by its address"))
+        }),
+    }
+}
+
 /// The region keeps its keys, and after a failure it is as it was.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_rereg_mr(
@@ -140,13 +126,26 @@ unsafe extern "C" fn ibv_rereg_mr(
     length: usize,
     flags: u32,
 ) -> c_int {
+    const NAME: &str = "ibv_rereg_mr";
     const KNOWN: u32 = IBV_REREG_MR_CHANGE_TRANSLATION | IBV_REREG_MR_CHANGE_PD | IBV_REREG_MR_CHANGE_ACCESS;
     let has = |bits: u32| changes & bits != 0;
-    call::value_or("ibv_rereg_mr", IBV_REREG_MR_ERR_INPUT, || {
-        if has(!KNOWN) {
-            return Err(call::invalid(format!("the flags {changes:#x} hold an unknown bit")));
+    // What libibverbs finds by itself has one code, and what the device finds has another.
+    let complaint = match () {
+        _ if has(!KNOWN) => Some("the flags hold an unknown bit"),
+        _ if has(IBV_REREG_MR_CHANGE_TRANSLATION) && (addr.is_null() || length == 0) => {
+            Some("the new range is empty")
         }
-        let mr = call::required(mr)?;
+        _ if flags != 0 && !has(IBV_REREG_MR_CHANGE_ACCESS) => {
+            Some("access needs IBV_REREG_MR_CHANGE_ACCESS")
+        }
+        _ => mr.is_none().then_some("the region is null"),
+    };
+    if let Some(complaint) = complaint {
+        call::fail(NAME, &call::invalid(complaint));
+        return IBV_REREG_MR_ERR_INPUT;
+    }
+    call::value_or(NAME, IBV_REREG_MR_ERR_CMD, || {
+        let mr = Mr::checked(mr)?;
         let mut region = lock(mr);
         // SAFETY: the C struct is written only under the lock.
         let mut public = unsafe { *mr.public() };
@@ -158,13 +157,13 @@ unsafe extern "C" fn ibv_rereg_mr(
             public.pd = pd;
         }
         let access = if has(IBV_REREG_MR_CHANGE_ACCESS) { rights(flags)? } else { region.access };
-        populate(public.addr, public.length, access)?;
-        // SAFETY: the verbs contract, and the manual's rule that registered memory stays mapped.
+        // SAFETY: the verbs contract.
         unsafe {
             let pd = Pd::from_c(public.pd)?;
-            let claim = pd.claim(mr.context())?;
-            pd.raw.reregister(&mut region.raw, public.addr.cast(), public.length, iova, access)?;
-            (region.access, region.pd, *mr.public()) = (access, claim, public);
+            pd.dependent(mr.context())?;
+            let domain = Parent::of(pd)?;
+            domain.raw().reregister(&mut region.raw, public.addr.cast(), public.length, iova, access)?;
+            (region.access, region.domain, *mr.public()) = (access, domain, public);
         }
         Ok(0)
     })
@@ -173,5 +172,5 @@ unsafe extern "C" fn ibv_rereg_mr(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     // SAFETY: the verbs contract.
-    call::errno("ibv_dereg_mr", || unsafe { Mr::destroy(mr, |_| ()) })
+    unsafe { Mr::destroy_call("ibv_dereg_mr", mr) }
 }

@@ -107,7 +107,7 @@ fn translate(info: &DeviceInfo, to: QpState, given: &ibv_qp_attr, mask: u32) -> 
     let mut changes = QpAttributes::from(to);
     changes.access = has(IBV_QP_ACCESS_FLAGS).then(|| Access::from_bits_truncate(given.qp_access_flags));
     changes.qkey = has(IBV_QP_QKEY).then_some(given.qkey);
-    changes.destination = has(IBV_QP_AV).then(|| address::resolve(info, &given.ah_attr)).transpose()?;
+    changes.destination = has(IBV_QP_AV).then(|| address::resolve(&given.ah_attr)).transpose()?;
     changes.remote_qpn = has(IBV_QP_DEST_QPN).then_some(given.dest_qp_num & LOW_24_BITS);
     changes.recv_psn = has(IBV_QP_RQ_PSN).then_some(given.rq_psn & LOW_24_BITS);
     changes.send_psn = has(IBV_QP_SQ_PSN).then_some(given.sq_psn & LOW_24_BITS);
@@ -125,7 +125,7 @@ fn translate(info: &DeviceInfo, to: QpState, given: &ibv_qp_attr, mask: u32) -> 
 
 /// What `ibv_modify_qp` does.
 pub fn modify(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<()> {
-    let info = qp.context().device()?.info();
+    let info = qp.raw.device().info();
     let mut vector = lock(&qp.vector);
     let to = check_change(qp.raw.config().qp_type, qp.raw.state()?, given, mask)?;
     qp.raw.modify(&translate(info, to, given, mask)?)?;
@@ -144,7 +144,7 @@ pub fn modify(qp: &Qp, given: &ibv_qp_attr, mask: u32) -> Result<()> {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_modify_qp(qp: Option<&Qp>, given: Option<&ibv_qp_attr>, mask: u32) -> c_int {
-    call::errno("ibv_modify_qp", || modify(call::required(qp)?, call::required(given)?, mask))
+    call::errno("ibv_modify_qp", || modify(Qp::checked(qp)?, call::required(given)?, mask))
 }
 
 #[unsafe(no_mangle)]
@@ -155,8 +155,7 @@ extern "C" fn ibv_query_qp(
     created_with: Option<&mut MaybeUninit<ibv_qp_init_attr>>,
 ) -> c_int {
     call::errno("ibv_query_qp", || {
-        let qp = call::required(qp)?;
-        qp.context().device()?;
+        let qp = Qp::checked(qp)?;
         let vector = lock(&qp.vector);
         let now = qp.raw.query()?;
         let state = now.state.unwrap_or_default() as u32;

@@ -61,7 +61,8 @@ unsafe fn post_list<Wr, Request: Copy>(
 #[inline]
 pub unsafe fn address_handle(ah: *mut ibv_ah) -> Result<*const c_void> {
     // SAFETY: the caller's promise is the same.
-    let ah = unsafe { Ah::from_c(ah) }.map_err(|_| call::invalid("a UD send needs an address handle"))?;
+    let ah =
+        unsafe { Ah::optional(ah) }?.ok_or_else(|| call::invalid("a UD send needs an address handle"))?;
     Ok(ah.raw.as_ptr())
 }
 

@@ -1,6 +1,7 @@
 //! Creating and destroying queue pairs.
 
 use std::ffi::c_int;
+use std::mem::offset_of;
 use std::sync::Mutex;
 
 use adverb::raw::{self, QpQueues};
@@ -8,12 +9,12 @@ use adverb::{Access, QpConfig, QpState, QpType, Result};
 
 use super::batch::Batch;
 use super::cq::{self, Cq};
-use super::memory::Pd;
+use super::domain::{Parent, Pd};
 use super::srq::Srq;
 use crate::abi::*;
 use crate::call;
 use crate::latch::Latch;
-use crate::object::{Claim, Kind, Object, Serial};
+use crate::object::{Dependent, Kind, Object, Serial};
 
 pub type Qp = Object<Pair>;
 
@@ -26,11 +27,21 @@ pub struct Pair {
     pub vector: Mutex<ibv_ah_attr>,
     /// The operations that `ibv_wr_*` may build, a bit for each, if it was created for that interface.
     pub operations: Option<u64>,
-    _claims: Vec<Claim>,
+    domain: Parent,
+    _queues: Vec<Dependent>,
 }
 
 impl Kind for Pair {
     type Public = ibv_qp_ex;
+    const HANDLE: Option<usize> = Some(offset_of!(ibv_qp, handle));
+
+    /// An RC queue pair that has only sent may never have reached anybody.
+    fn carried_data(&self) -> bool {
+        let is_reliable = self.raw.config().qp_type == QpType::Rc;
+        self.raw
+            .counters()
+            .is_ok_and(|moved| moved.packets_received > 0 || moved.packets_sent > 0 && !is_reliable)
+    }
 }
 
 impl Pair {
@@ -83,11 +94,13 @@ pub unsafe fn create(
     let config = configure(wanted, serial)?;
     // SAFETY: the verbs contract.
     let (send_cq, recv_cq, srq) =
-        unsafe { (Cq::from_c(wanted.send_cq)?, Cq::from_c(wanted.recv_cq)?, Srq::from_c(wanted.srq).ok()) };
-    let claims = [pd.claim(context), send_cq.claim(context), recv_cq.claim(context)];
-    let claims = claims.into_iter().chain(srq.map(|srq| srq.claim(context))).collect::<Result<_>>()?;
+        unsafe { (Cq::from_c(wanted.send_cq)?, Cq::from_c(wanted.recv_cq)?, Srq::optional(wanted.srq)?) };
+    let dependents = [send_cq.dependent(context), recv_cq.dependent(context)];
+    let dependents =
+        dependents.into_iter().chain(srq.map(|srq| srq.dependent(context))).collect::<Result<_>>()?;
     let queues = QpQueues { send_cq: &send_cq.raw, recv_cq: &recv_cq.raw, srq: srq.map(|srq| &srq.raw) };
-    let raw = pd.raw.create_qp(&config, queues)?;
+    let domain = Parent::of(pd)?;
+    let raw = domain.raw().create_qp(&config, queues)?;
     raw.modify(&QpState::Reset.into())?;
     let qp_base = ibv_qp {
         context: context.as_c().cast(),
@@ -103,9 +116,9 @@ pub unsafe fn create(
         ..Default::default()
     };
     let (sender, receiver, vector) = Default::default();
-    let body = Pair { raw, sender, receiver, vector, operations, _claims: claims };
+    let body = Pair { raw, sender, receiver, vector, operations, domain, _queues: dependents };
     wanted.cap = body.capacity();
-    Ok(Qp::create(context, serial, ibv_qp_ex { qp_base, ..template }, body).as_c())
+    Ok(Qp::create(context, None, serial, ibv_qp_ex { qp_base, ..template }, body).as_c())
 }
 
 #[unsafe(no_mangle)]
@@ -115,7 +128,7 @@ pub unsafe extern "C" fn ibv_create_qp(
 ) -> *mut ibv_qp {
     // SAFETY: the verbs contract.
     call::pointer("ibv_create_qp", || unsafe {
-        create(call::required(pd)?, call::required(wanted)?, ibv_qp_ex::default(), None)
+        create(Pd::checked(pd)?, call::required(wanted)?, ibv_qp_ex::default(), None)
     })
 }
 
@@ -123,9 +136,9 @@ pub unsafe extern "C" fn ibv_create_qp(
 pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the verbs contract.
     call::errno("ibv_destroy_qp", || unsafe {
-        let public = (*Qp::from_c(qp)?.public()).qp_base;
-        Qp::destroy(qp, |_| ())?;
-        cq::discard_completions(&public)
+        let public = *call::required(qp.as_ref())?;
+        let report = |qp: &Qp| qp.domain.session().reporter.testify_if(|| qp.carried_data());
+        if Qp::destroy(qp, report)? { cq::discard_completions(&public) } else { Ok(()) }
     })
 }
 

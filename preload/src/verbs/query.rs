@@ -3,37 +3,19 @@
 use std::ffi::c_int;
 use std::mem::{MaybeUninit, offset_of};
 
-use adverb::{DeviceInfo, Error, Result};
+use adverb::{Error, Result};
 
+use super::{address, cq, domain, srq};
 use crate::abi::*;
+use crate::adapter::port::{self, GID_TABLE_LENGTH, Port, VENDOR_ID};
 use crate::call;
-use crate::context::Context;
 
 pub const PORT: u8 = 1;
 
 /// The default partition, with full membership.
 pub const PKEY: u16 = 0xffff;
 
-/// A locally administered identifier, so that no program takes us for some vendor's NIC.
-const VENDOR_ID: u32 = 0x02_adbe;
 const PART_ID: u32 = 1;
-
-/// Command lines written for other devices name GID 0, 1 or 3, so all of those hold our address. The rest are empty.
-const GIDS: u32 = 4;
-const GID_TABLE_LENGTH: u32 = 8;
-
-/// For things that only memory limits.
-const UNLIMITED: u32 = 1 << 24;
-
-/// The node's GUID in network order: the vendor, then the last five bytes of the address.
-pub fn guid(info: &DeviceInfo) -> u64 {
-    (u64::from(VENDOR_ID) << 40 | u128::from_be_bytes(info.gid.0) as u64 & ((1 << 40) - 1)).to_be()
-}
-
-/// The last 16 bits of the address. RoCE has no LIDs, but with these, programs that swap only LIDs can meet.
-pub fn lid(info: &DeviceInfo) -> u16 {
-    u128::from_be_bytes(info.gid.0) as u16
-}
 
 /// The `ibv_mtu` for a number of bytes.
 pub fn mtu_code(bytes: u32) -> u32 {
@@ -45,21 +27,6 @@ pub fn check_port(port: impl Into<u32>) -> Result<()> {
         1 => Ok(()),
         port => Err(call::invalid(format!("there is no port {port}; the only port is 1"))),
     }
-}
-
-/// Whether that entry of the GID table holds our address.
-pub fn has_gid(index: u32) -> Result<bool> {
-    if index >= GID_TABLE_LENGTH {
-        return Err(call::invalid(format!("there is no GID index {index}; use 0")));
-    }
-    Ok(index < GIDS)
-}
-
-/// # Safety
-/// The verbs contract.
-unsafe fn info<'a>(context: *mut ibv_context) -> Result<&'a DeviceInfo> {
-    // SAFETY: the caller's promise is the same.
-    Ok(unsafe { Context::from_c(context) }?.device()?.info())
 }
 
 /// Gives `value` to a caller whose version of the struct has `size` bytes.
@@ -76,12 +43,12 @@ unsafe fn write_sized<T>(out: *mut T, size: usize, value: &T) -> Result<()> {
     Ok(())
 }
 
-fn device_attributes(info: &DeviceInfo) -> ibv_device_attr {
-    let limits = &info.limits;
+fn device_attributes(port: &Port) -> ibv_device_attr {
+    let limits = &port.info.limits;
     ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
-        node_guid: guid(info),
-        sys_image_guid: guid(info),
+        node_guid: port.guid().to_be(),
+        sys_image_guid: port.guid().to_be(),
         max_mr_size: u64::MAX,
         page_size_cap: !(rustix::param::page_size() as u64 - 1),
         vendor_id: VENDOR_ID,
@@ -89,20 +56,21 @@ fn device_attributes(info: &DeviceInfo) -> ibv_device_attr {
         max_qp: limits.max_qps,
         max_qp_wr: limits.max_queue_depth,
         device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
+            | IBV_DEVICE_PORT_ACTIVE_EVENT
             | IBV_DEVICE_SYS_IMAGE_GUID
             | IBV_DEVICE_RC_RNR_NAK_GEN,
         max_sge: limits.max_sges,
         max_sge_rd: limits.max_sges,
-        max_cq: UNLIMITED,
+        max_cq: cq::QUEUES.most,
         max_cqe: limits.max_cq_depth,
         max_mr: limits.max_regions,
-        max_pd: UNLIMITED,
+        max_pd: domain::DOMAINS.most,
         max_qp_rd_atom: limits.max_read_depth,
         max_res_rd_atom: limits.max_read_depth * limits.max_qps,
         max_qp_init_rd_atom: limits.max_read_depth,
         atomic_cap: IBV_ATOMIC_HCA,
-        max_ah: UNLIMITED,
-        max_srq: UNLIMITED,
+        max_ah: address::HANDLES.most,
+        max_srq: srq::QUEUES.most,
         max_srq_wr: limits.max_queue_depth,
         max_srq_sge: limits.max_sges,
         max_pkeys: 1,
@@ -120,14 +88,13 @@ unsafe extern "C" fn ibv_query_device(context: *mut ibv_context, out: *mut ibv_d
 }
 
 pub unsafe extern "C" fn device_ex(
-    context: *mut ibv_context,
+    _: *mut ibv_context,
     _input: *const u32,
     out: *mut ibv_device_attr_ex,
     size: usize,
 ) -> c_int {
     call::errno("ibv_query_device", || {
-        // SAFETY: the verbs contract.
-        let orig_attr = device_attributes(unsafe { info(context) }?);
+        let orig_attr = device_attributes(&*port::known()?);
         let attributes = ibv_device_attr_ex {
             orig_attr,
             completion_timestamp_mask: u64::MAX,
@@ -150,32 +117,33 @@ unsafe extern "C" fn ibv_query_port(context: *mut ibv_context, number: u8, out: 
 }
 
 pub unsafe extern "C" fn port(
-    context: *mut ibv_context,
+    _: *mut ibv_context,
     number: u8,
     out: *mut ibv_port_attr,
     size: usize,
 ) -> c_int {
     const WIDTH_1X: u8 = 1;
     const SPEED_25_GBIT: u8 = 32;
+    const DISABLED: u8 = 3;
     const LINK_UP: u8 = 5;
     call::errno("ibv_query_port", || {
         check_port(number)?;
-        // SAFETY: the verbs contract.
-        let info = unsafe { info(context) }?;
+        let port = port::refresh()?;
+        let info = &port.info;
         let attributes = ibv_port_attr {
-            state: IBV_PORT_ACTIVE,
+            state: if port.is_up { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
             max_mtu: IBV_MTU_4096,
             active_mtu: mtu_code(info.mtu),
             gid_tbl_len: GID_TABLE_LENGTH,
             port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
             max_msg_sz: info.limits.max_message,
             pkey_tbl_len: 1,
-            lid: lid(info),
+            lid: port.lid(),
             max_vl_num: 1,
             // Nominal. UCX ranks its transports by these.
             active_width: WIDTH_1X,
             active_speed: SPEED_25_GBIT,
-            phys_state: LINK_UP,
+            phys_state: if port.is_up { LINK_UP } else { DISABLED },
             link_layer: IBV_LINK_LAYER_ETHERNET,
             flags: IBV_QPF_GRH_REQUIRED,
             ..Default::default()
@@ -185,37 +153,51 @@ pub unsafe extern "C" fn port(
     })
 }
 
+/// In units of 100 Mbit/s.
+#[unsafe(no_mangle)]
+extern "C" fn ibv_query_port_speed(
+    _: *mut ibv_context,
+    port: u32,
+    out: Option<&mut MaybeUninit<u64>>,
+) -> c_int {
+    call::errno("ibv_query_port_speed", || {
+        check_port(port).and(call::required(out)).map(|out| _ = out.write(250))
+    })
+}
+
 /// `None` for an empty entry.
-fn gid_entry(info: &DeviceInfo, port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
-    check_port(port)?;
-    let name = c_text::<{ libc::IFNAMSIZ }>(&info.interface);
-    Ok(has_gid(index)?.then(|| ibv_gid_entry {
-        gid: ibv_gid { raw: info.gid.0 },
+fn gid_entry(port_number: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
+    check_port(port_number)?;
+    if index >= GID_TABLE_LENGTH {
+        return Err(call::invalid(format!("there is no GID index {index}; use 0")));
+    }
+    Ok(port::known()?.gid(index).map(|address| entry_of(index, address)))
+}
+
+fn entry_of(index: u32, address: &port::Address) -> ibv_gid_entry {
+    let name = c_text::<{ libc::IFNAMSIZ }>(&address.interface);
+    ibv_gid_entry {
+        gid: ibv_gid { raw: address.gid.0 },
         gid_index: index,
-        port_num: port,
+        port_num: PORT.into(),
         gid_type: IBV_GID_TYPE_ROCE_V2,
         // SAFETY: the name is terminated.
         ndev_ifindex: unsafe { libc::if_nametoindex(name.as_ptr()) },
-    }))
+    }
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ibv_query_gid(
-    context: *mut ibv_context,
-    port: u8,
-    index: u32,
-    out: *mut ibv_gid,
-) -> c_int {
+unsafe extern "C" fn ibv_query_gid(_: *mut ibv_context, port: u8, index: u32, out: *mut ibv_gid) -> c_int {
     // SAFETY: the verbs contract.
     call::minus_one("ibv_query_gid", || unsafe {
-        let entry = gid_entry(info(context)?, port.into(), index)?.unwrap_or_default();
+        let entry = gid_entry(port.into(), index)?.unwrap_or_default();
         write_sized(out, size_of::<ibv_gid>(), &entry.gid)
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn _ibv_query_gid_ex(
-    context: *mut ibv_context,
+    _: *mut ibv_context,
     port: u32,
     index: u32,
     out: *mut ibv_gid_entry,
@@ -224,7 +206,7 @@ unsafe extern "C" fn _ibv_query_gid_ex(
 ) -> c_int {
     // SAFETY: the verbs contract.
     call::errno("ibv_query_gid_ex", || unsafe {
-        match gid_entry(info(context)?, port, index)? {
+        match gid_entry(port, index)? {
             _ if flags != 0 => Err(call::invalid("flags must be 0")),
             Some(entry) => write_sized(out, size, &entry),
             None => Err(Error::new(libc::ENODATA, format!("the GID at index {index} is empty"))),
@@ -234,25 +216,29 @@ unsafe extern "C" fn _ibv_query_gid_ex(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn _ibv_query_gid_table(
-    context: *mut ibv_context,
+    _: *mut ibv_context,
     out: *mut ibv_gid_entry,
     room: usize,
     flags: u32,
     size: usize,
 ) -> isize {
-    let failure = call::errno("ibv_query_gid_table", || {
-        if flags != 0 || room < GIDS as usize {
+    let fill = || {
+        let port = port::refresh()?;
+        let count = port.gids().count();
+        if flags != 0 || room < count {
             return Err(call::invalid(format!(
-                "flags must be 0, and the table needs room for {GIDS} entries"
+                "flags must be 0, and the table needs room for {count} entries"
             )));
         }
-        // SAFETY: the verbs contract, which gives `room` entries of `size` bytes.
-        (0..GIDS).try_for_each(|index| unsafe {
-            let entry = gid_entry(info(context)?, PORT.into(), index)?.unwrap_or_default();
-            write_sized(out.wrapping_byte_add(index as usize * size), size, &entry)
-        })
-    });
-    if failure == 0 { GIDS as isize } else { -failure as isize }
+        for (index, address) in port.gids() {
+            // SAFETY: the verbs contract, which gives `room` entries of `size` bytes.
+            unsafe {
+                write_sized(out.wrapping_byte_add(index as usize * size), size, &entry_of(index, address))
+            }?;
+        }
+        Ok(count as isize)
+    };
+    call::guarded(fill).unwrap_or_else(|error| -call::fail("ibv_query_gid_table", &error) as isize)
 }
 
 /// Private to rdma-core, whose `ibv_devinfo` and pyverbs call it.
@@ -264,9 +250,8 @@ extern "C" fn ibv_query_gid_type(
     out: Option<&mut MaybeUninit<u32>>,
 ) -> c_int {
     call::minus_one("ibv_query_gid_type", || {
-        check_port(port)?;
         // 1 is RoCE v2. An empty entry has type 0.
-        call::required(out)?.write(has_gid(index)?.into());
+        call::required(out)?.write(gid_entry(port.into(), index)?.is_some().into());
         Ok(())
     })
 }

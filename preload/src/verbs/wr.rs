@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use adverb::{Op, QpType, Result, SendFlags, SendRequest, Sge};
 
 use super::batch::Batch;
-use super::memory::Pd;
+use super::domain::Pd;
 use super::post;
 use super::qp::{self, Qp};
 use crate::abi::*;
@@ -74,6 +74,7 @@ fn functions() -> ibv_qp_ex {
         wr_set_inline_data: Some(set_inline),
         wr_set_inline_data_list: Some(set_inline_pieces),
         wr_atomic_write: Some(refuse),
+        wr_flush: Some(refuse),
         wr_bind_mw: Some(refuse),
         wr_local_inv: Some(refuse),
         wr_send_inv: Some(refuse),
