@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <sys/mman.h>
+#include <time.h>
 
 static void objects_in_use_are_not_destroyed(void)
 {
@@ -55,6 +56,55 @@ static void wrong_arguments_are_refused(void)
 	CHECK(ibv_modify_qp(a.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_INIT }, IBV_QP_STATE) == EINVAL);
 	CHECK(post(&a, IBV_WR_SEND, 0, 0) == EINVAL);
 	close_side(&a), close_side(&b);
+}
+
+static void registration_takes_the_flags_that_the_kernel_takes(void)
+{
+	enum { FLUSH_GLOBAL = 1 << 8, FLUSH_PERSISTENT = 1 << 9, UNKNOWN = 1 << 12 };
+	struct side s = open_side(IBV_QPT_RC, 0);
+	CHECK(ibv_reg_mr(s.pd, s.memory, 1, ALL_RIGHTS | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED | IBV_ACCESS_HUGETLB |
+			 IBV_ACCESS_RELAXED_ORDERING | FLUSH_GLOBAL | FLUSH_PERSISTENT));
+	REFUSED(ibv_reg_mr(s.pd, s.memory, 1, UNKNOWN), EINVAL);
+	close_side(&s);
+}
+
+static void an_overwritten_object_is_refused(void)
+{
+	struct side s = open_side(IBV_QPT_RC, 0), other = open_side(IBV_QPT_RC, 0);
+	s.pd->handle++, s.mr->handle++, s.qp->handle++;
+	REFUSED(ibv_reg_mr(s.pd, s.memory, 1, 0), ENOENT);
+	CHECK(ibv_dereg_mr(s.mr) == ENOENT && ibv_destroy_qp(s.qp) == ENOENT);
+	CHECK(ibv_modify_qp(s.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE) == ENOENT);
+	s.pd->handle--, s.mr->handle--, s.qp->handle--;
+	s.cq->context = other.context;
+	CHECK(ibv_resize_cq(s.cq, 9) == ENOENT && ibv_destroy_cq(s.cq) == ENOENT);
+	s.cq->context = s.context;
+	struct ibv_pd copies[16] = { *s.pd };
+	CHECK(ibv_dealloc_pd(copies) == ENOENT && !ibv_destroy_qp(s.qp) && !ibv_dereg_mr(s.mr));
+	close_side(&s), close_side(&other);
+}
+
+static void wall_clock_times_never_go_back(void)
+{
+	struct side s = open_side(IBV_QPT_RC, 0);
+	struct ibv_cq_init_attr_ex wanted = { .cqe = 1000, .wc_flags = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK };
+	struct ibv_cq_ex *cq = ibv_create_cq_ex(s.context, &wanted);
+	struct ibv_qp_init_attr pair = { .send_cq = s.cq, .recv_cq = ibv_cq_ex_to_cq(cq), .cap = { 1, 1000, 1, 1, 0 }, .qp_type = IBV_QPT_RC };
+	CHECK(s.qp = ibv_create_qp(s.pd, &pair));
+	connect_to(&s, s.card);
+	for (int i = 0; i < 1000; i++)
+		post_receive(&s, 0, 0);
+	uint64_t last = (time(NULL) - 1) * 1000000000ull;
+	CHECK(!ibv_modify_qp(s.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE));
+	for (int i = 0; i < 1000; i++) {
+		while (ibv_start_poll(cq, &(struct ibv_poll_cq_attr){ 0 }))
+			sched_yield();
+		CHECK(last <= ibv_wc_read_completion_wallclock_ns(cq));
+		last = ibv_wc_read_completion_wallclock_ns(cq);
+		ibv_end_poll(cq);
+	}
+	CHECK(last <= (time(NULL) + 2) * 1000000000ull);
+	close_side(&s);
 }
 
 static void a_long_list_stops_at_the_request_at_fault(void)
@@ -237,8 +287,10 @@ static void a_changed_region_keeps_its_key(void)
 	struct side a, b;
 	open_pair(&a, &b, IBV_QPT_RC, 0);
 	CHECK(!ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, b.memory + 8, 8, 0));
-	REFUSED(!ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_PD, a.pd, NULL, 0, 0), EINVAL);
-	REFUSED(!ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_REMOTE_WRITE), EINVAL);
+	CHECK(ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, b.memory, 0, 0) == IBV_REREG_MR_ERR_INPUT);
+	CHECK(ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_PD, b.pd, NULL, 0, ALL_RIGHTS) == IBV_REREG_MR_ERR_INPUT);
+	REFUSED(ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_PD, a.pd, NULL, 0, 0) != IBV_REREG_MR_ERR_CMD, EINVAL);
+	REFUSED(ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_REMOTE_WRITE) != IBV_REREG_MR_ERR_CMD, EINVAL);
 	CHECK(b.mr->rkey == a.peer.rkey && b.mr->pd == b.pd && b.mr->addr == b.memory + 8 && b.mr->length == 8);
 	a.memory[0] = 1, a.peer.address += 8;
 	CHECK(!post(&a, IBV_WR_RDMA_WRITE, 8, 0) && success(&a).wr_id == 0 && b.memory[8] == 1);
@@ -252,6 +304,9 @@ int main(void)
 	RUN(objects_in_use_are_not_destroyed);
 	RUN(what_is_missing_says_so);
 	RUN(wrong_arguments_are_refused);
+	RUN(registration_takes_the_flags_that_the_kernel_takes);
+	RUN(an_overwritten_object_is_refused);
+	RUN(wall_clock_times_never_go_back);
 	RUN(a_long_list_stops_at_the_request_at_fault);
 	RUN(a_batch_is_posted_whole_or_not_at_all);
 	RUN(the_extended_interfaces_carry_every_field);

@@ -175,7 +175,7 @@ static int fork_peer(void (*child)(int))
 	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
 	if (!fork()) {
 		alarm(120);
-		CHECK(!ibv_alloc_pd(a.context) && errno == ENODEV);
+		CHECK(ibv_resize_cq(a.cq, 9) == ENODEV);
 		/* This must leave the parent's objects alone. */
 		CHECK(!ibv_destroy_qp(a.qp) && !ibv_close_device(a.context));
 		b = open_side(IBV_QPT_RC, 0);

@@ -146,3 +146,25 @@ tally() {
       NR - count["ok"] - count["skipped"]
   }' "$2"
 }
+
+# prints PATTERN COMMAND...: it succeeds, and a line of its output matches.
+prints() {
+  "${@:2}" 2>&1 | tee "$scratch/result.$port"
+  grep -Eq -- "$1" "$scratch/result.$port"
+}
+
+# exports LIBRARY...: each of their public functions must be ours, but for rsockets and what touches no object.
+exports() {
+  local theirs='^r[a-ce-z]|^ibv_(copy_|register_driver$|do(nt)?fork_range$)'
+  symbols() { nm -D --defined-only "$@" | awk '$2 == "T" && $3 !~ /PRIVATE/ { sub(/@.*/, "", $3); print $3 }' | sort -u; }
+  symbols "$@" >"$scratch/theirs"
+  grep -qx ibv_open_device "$scratch/theirs"
+  symbols "$scratch/lib/libadverb_preload.so" | comm -13 - "$scratch/theirs" | awk -v theirs="$theirs" \
+    '$0 !~ theirs { print "not exported:", $0; missing = 1 } END { exit missing }'
+}
+
+# ucx COMMAND TEST SIZE: runs that ucx_perftest between $left and $right. The data must have gone through us.
+ucx() {
+  prints '^Final: +20 ' converse "$left" "$right" "$port" "$1 -p $port" "$1 -p $port 192.0.2.1 -t $2 -s $3 -n 20 -w 2"
+  (($(total bytes_received "$counters") >= 20 * $3))
+}

@@ -250,6 +250,43 @@ static void a_process_that_exits_disconnects(void)
 	part(id, 0);
 }
 
+static void a_failed_acceptance_leaves_the_request_open(void)
+{
+	static const char too_long[200];
+	struct rdma_cm_id *caller = ask(PORT, RDMA_PS_TCP, "hello"), *id = take_request();
+	CHECK(rdma_accept(id, &(struct rdma_conn_param){ .responder_resources = 200 }) == -1 && errno == EINVAL);
+	CHECK(rdma_accept(id, &(struct rdma_conn_param){ .private_data = too_long, .private_data_len = sizeof too_long }) == -1);
+	CHECK(!rdma_reject(id, "sorry", 5) && !rdma_destroy_id(id));
+	CHECK(says(expect(outgoing, RDMA_CM_EVENT_REJECTED), "sorry"));
+	discard(caller);
+}
+
+static void both_ends_leave_time_wait(void)
+{
+	struct rdma_cm_id *ends[2];
+	ends[0] = ask(PORT, RDMA_PS_TCP, "hello"), ends[1] = accept_request();
+	for (int i = 0; i < 2; i++)
+		expect(ends[i]->channel, RDMA_CM_EVENT_ESTABLISHED);
+	CHECK(!rdma_disconnect(ends[0]));
+	for (int i = 0; i < 2; i++) {
+		expect(ends[i]->channel, RDMA_CM_EVENT_DISCONNECTED);
+		CHECK(expect(ends[i]->channel, RDMA_CM_EVENT_TIMEWAIT_EXIT).id == ends[i] && !is_readable(ends[i]->channel));
+		discard(ends[i]);
+	}
+}
+
+/* libfabric lists every address that has a device, and would offer these to other hosts. */
+static void wildcard_and_loopback_addresses_have_no_device(void)
+{
+	const char *addresses[] = { "0.0.0.0", "127.0.0.9", "::", "198.51.100.77" };
+	for (int i = 0; i < 4; i++) {
+		struct rdma_cm_id *id;
+		CHECK(!rdma_create_id(incoming, &id, NULL, RDMA_PS_TCP));
+		int failed = rdma_bind_addr(id, look_up(addresses[i], "0", RAI_PASSIVE)->ai_src_addr);
+		CHECK((i < 3 ? !failed : failed && errno == EADDRNOTAVAIL) && !id->verbs && !rdma_destroy_id(id));
+	}
+}
+
 static void two_processes_converse(void)
 {
 	int status;
@@ -275,6 +312,9 @@ int main(int argc, char **argv)
 	if (argc == 2) {
 		RUN(calls_out_of_order_fail);
 		RUN(a_synchronous_endpoint_reports_its_refusal);
+		RUN(a_failed_acceptance_leaves_the_request_open);
+		RUN(both_ends_leave_time_wait);
+		RUN(wildcard_and_loopback_addresses_have_no_device);
 		RUN(two_processes_converse);
 		RUN(a_process_that_exits_disconnects);
 	} else {
