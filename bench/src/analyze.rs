@@ -6,10 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use adverb_analyze::{analyze, analyze_file, view};
+use adverb_harness::usage::Usage;
 use anyhow::{Context, Result, bail};
 use maud::html;
-
-use crate::usage::Usage;
 
 /// Say whether a packet capture holds RDMA, and how that traffic fared
 #[derive(clap::Args)]

@@ -1,15 +1,14 @@
 //! `adverb bw`.
 
+use adverb_harness::driver::command::{self, Presenter, cpu_columns};
+use adverb_harness::driver::options::Options;
+use adverb_harness::driver::{Plan, Test};
+use adverb_harness::results::Measurement;
+use adverb_harness::stats::figure;
 use anyhow::Result;
 
-use crate::driver::command::{self, Presenter, cpu_columns};
-use crate::driver::options::Options;
-use crate::driver::{Plan, Test};
-use crate::results::Measurement;
-use crate::stats::figure;
-
 /// Measure bandwidth and message rate between two devices
-#[derive(clap::Args)]
+#[derive(clap::Parser)]
 #[command(
     after_help = "Example:\n  adverb bw -d udp:127.0.0.1 &\n  adverb bw -d udp:127.0.0.1 127.0.0.1 -s 64-8K,64K"
 )]

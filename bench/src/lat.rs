@@ -1,20 +1,17 @@
 //! `adverb lat`.
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-
-use crate::driver::command::{self, Presenter, cpu_columns};
-use crate::driver::options::Options;
-use crate::driver::{Extent, MAX_SAMPLES, Plan, Sample, Samples, Sizes, Test, parse_size};
-use crate::results::Measurement;
-use crate::stats::{RoundTrips, microseconds};
-use crate::usage::Usage;
+use adverb_harness::driver::command::{self, Presenter, cpu_columns};
+use adverb_harness::driver::options::Options;
+use adverb_harness::driver::{Extent, MAX_SAMPLES, Plan, SampleFile, Samples, Test, parse_size};
+use adverb_harness::results::Measurement;
+use adverb_harness::stats::microseconds;
+use adverb_harness::usage::Usage;
+use anyhow::{Result, ensure};
 
 /// Measure round-trip latency between two devices
-#[derive(clap::Args)]
+#[derive(clap::Parser)]
 #[command(
     after_help = "Example:\n  adverb lat -d udp:127.0.0.1 &\n  adverb lat -d udp:127.0.0.1 127.0.0.1 --histogram"
 )]
@@ -91,7 +88,7 @@ impl Presenter for Table {
     }
 
     fn take_samples(&mut self, plan: &Plan, samples: Samples) -> Result<()> {
-        match self.histogram.then(|| histogram(&samples.round_trips)) {
+        match self.histogram.then(|| samples.round_trips.draw()) {
             Some(drawing) if self.json => eprintln!("{drawing}"),
             Some(drawing) => println!("{drawing}"),
             None => {}
@@ -100,58 +97,6 @@ impl Presenter for Table {
         if each.len() == MAX_SAMPLES && matches!(plan.extent, Extent::Seconds(_)) {
             eprintln!("The run ended early, at the {MAX_SAMPLES} round trips that --samples keeps");
         }
-        file.append(plan.sizes(), &each).with_context(|| format!("cannot write {}", file.path.display()))
+        file.append(plan.sizes(), &each)
     }
-}
-
-struct SampleFile {
-    path: PathBuf,
-    file: File,
-    /// A fourth column says which mix a sample belongs to.
-    has_mixes: bool,
-    started: bool,
-}
-
-impl SampleFile {
-    /// Finds out before the run whether it can be written, and leaves its contents until there are new ones.
-    fn open(path: PathBuf, has_mixes: bool) -> Result<Self> {
-        let file = File::options().create(true).write(true).truncate(false).open(&path);
-        Ok(Self {
-            file: file.with_context(|| format!("cannot write {}", path.display()))?,
-            path,
-            has_mixes,
-            started: false,
-        })
-    }
-
-    fn append(&mut self, sizes: Sizes, samples: &[Sample]) -> std::io::Result<()> {
-        let mut out = BufWriter::new(&self.file);
-        if !std::mem::replace(&mut self.started, true) {
-            if self.file.metadata()?.is_file() {
-                self.file.set_len(0)?;
-            }
-            writeln!(out, "size,start_ns,rtt_ns{}", if self.has_mixes { ",sizes" } else { "" })?;
-        }
-        let mix = if self.has_mixes { format!(",{sizes}") } else { String::new() };
-        for Sample { size, start_ns, rtt_ns } in samples {
-            writeln!(out, "{size},{start_ns},{rtt_ns}{mix}")?;
-        }
-        out.flush()
-    }
-}
-
-fn histogram(round_trips: &RoundTrips) -> String {
-    const WIDTH: u64 = 50;
-    let bins = round_trips.bins(24);
-    let tallest = bins.iter().map(|bin| bin.1).max().unwrap_or(0).max(1);
-    let line = |&(edge, count): &(f64, u64)| {
-        let bar = "█".repeat((count * WIDTH).div_ceil(tallest) as usize);
-        format!("{:>21} {count:>10} {bar}\n", microseconds(edge))
-    };
-    format!(
-        "\n{:>21} {:>10}\n{}",
-        "round trip up to, µs",
-        "samples",
-        bins.iter().map(line).collect::<String>()
-    )
 }

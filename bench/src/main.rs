@@ -1,14 +1,5 @@
 //! The `adverb` command. Each subcommand is a module with an `Args` and a `run`.
 
-mod control;
-mod driver;
-mod host;
-mod interrupt;
-mod results;
-mod stats;
-mod study;
-mod usage;
-
 mod analyze;
 mod bw;
 mod compare;
@@ -22,10 +13,10 @@ mod xskrtt;
 
 use std::process::ExitCode;
 
-use adverb_page as page;
+use adverb_harness::driver::perftest;
+use adverb_harness::usage::Usage;
+use adverb_study::runner::partner;
 use clap::{CommandFactory, Parser, Subcommand};
-
-use crate::study::partner;
 
 /// RDMA for any Linux machine: measure it, compare it, and see what was on the wire.
 #[derive(Parser)]
@@ -80,11 +71,10 @@ fn main() -> ExitCode {
     // SAFETY: no other thread runs yet. `adverb ... | head` then ends quietly, as other commands do.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     let is_driver = std::env::args_os().nth(1).is_some_and(|command| command == "lat" || command == "bw");
-    let cli =
-        Cli::try_parse().map_err(|error| if is_driver { driver::perftest::advise(error) } else { error });
+    let cli = Cli::try_parse().map_err(|error| if is_driver { perftest::advise(error) } else { error });
     let Err(error) = cli.unwrap_or_else(|error| error.exit()).command.run() else {
         return ExitCode::SUCCESS;
     };
     eprintln!("adverb: {error:#}");
-    ExitCode::from(if error.is::<usage::Usage>() { 2 } else { 1 })
+    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }

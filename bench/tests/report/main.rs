@@ -1,13 +1,10 @@
 //! `adverb report`, on results as schema 1 first stored them. That file must never change.
 
-#[expect(dead_code, reason = "only the types are needed here")]
-#[path = "../../src/results.rs"]
-mod results;
-
 use std::collections::BTreeSet;
 use std::fs;
 use std::process::{Command, Output};
 
+use adverb_harness::results;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
