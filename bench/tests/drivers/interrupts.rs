@@ -40,3 +40,22 @@ fn lat_prints_what_it_has() {
     interrupted("lat", "--rate 50 -e", false);
     interrupted("lat", "", true);
 }
+
+#[test]
+fn the_client_prints_what_it_has_even_if_the_server_hangs() {
+    for command in ["lat", "bw"] {
+        let device = udp();
+        let server = Server::start(&format!("{command} -d {device}"));
+        let mut client =
+            server.client(&format!("{command} -d {device} --json --progress -D 100 -e")).spawn().unwrap();
+        BufReader::new(client.stderr.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+        signal(&server.child, "STOP");
+        signal(&client, "INT");
+        let client = Ending::from(client.wait_with_output().unwrap());
+        signal(&server.child, "KILL");
+        server.end();
+        let result = &serde_json::from_str::<Value>(&client.output).unwrap()["results"][0];
+        assert!(client.status == Some(1) && result["messages"].as_u64() > Some(0), "{client:?}");
+        assert!(result["server"].is_null(), "{result}");
+    }
+}

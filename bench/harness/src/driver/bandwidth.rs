@@ -13,13 +13,15 @@ use super::watch::Watch;
 const LINGER_NS: u64 = 200_000_000;
 
 /// Sends for `extent`, if there is one, and serves the other side until that has finished too.
+///
+/// `tally` is kept up to date, so that it holds what was sent even if this fails.
 pub fn stream(
     flow: &mut Flow,
     watch: &mut Watch<'_>,
     extent: Option<Extent>,
     progress: bool,
-) -> Result<Tally> {
-    let mut tally = Tally::default();
+    tally: &mut Tally,
+) -> Result<()> {
     let mut arrivals = Arrivals { before: flow.inbox.received, count: 0, first: 0, last: 0 };
     let (verified_before, bytes_before) = (flow.verified_bytes(), flow.inbox.received_bytes);
     if let Some(extent) = extent
@@ -29,9 +31,13 @@ pub fn stream(
         let mut ticker = progress.then(|| Ticker::new(start, before));
         let (iterations, deadline) = extent.bounds(start);
         flow.outbox.allow(iterations);
-        let (mut now, mut is_ending) = (start, false);
+        let mut is_ending = false;
         while !flow.outbox.is_done() {
-            now = step(flow, watch, &mut arrivals)?;
+            let now = step(flow, watch, &mut arrivals)?;
+            if flow.sent()[0] - before[0] != tally.sent {
+                [tally.sent, tally.sent_bytes] = [0, 1].map(|at| flow.sent()[at] - before[at]);
+                tally.send_seconds = (now - start) as f64 / 1e9;
+            }
             watch.expect_answer(&flow.rig)?;
             if let Some(ticker) = &mut ticker {
                 ticker.count(now, flow.sent());
@@ -42,8 +48,6 @@ pub fn stream(
                 is_ending = true;
             }
         }
-        [tally.sent, tally.sent_bytes] = [0, 1].map(|at| flow.sent()[at] - before[at]);
-        tally.send_seconds = (now - start) as f64 / 1e9;
     }
     watch.finish(tally.sent)?;
 
@@ -65,15 +69,10 @@ pub fn stream(
         count > 0 || expected == 0,
         "none of {expected} messages arrived: a firewall drops them, or the path MTU is above the network's"
     );
-    let verified_bytes = flow.verified_bytes() - verified_before;
-    let received_bytes = flow.inbox.received_bytes - bytes_before;
-    Ok(Tally {
-        received: count,
-        received_bytes,
-        receive_seconds: (last - first) as f64 / 1e9,
-        verified_bytes,
-        ..tally
-    })
+    (tally.received, tally.received_bytes) = (count, flow.inbox.received_bytes - bytes_before);
+    tally.receive_seconds = (last - first) as f64 / 1e9;
+    tally.verified_bytes = flow.verified_bytes() - verified_before;
+    Ok(())
 }
 
 struct Arrivals {

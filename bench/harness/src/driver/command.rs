@@ -248,8 +248,9 @@ fn print_preamble(session: &Session<'_>, role: Role, clock: &Option<Clock>) {
 
 /// Both sides' CPU use, as the last two columns of a table.
 pub fn cpu_columns(result: &Measurement) -> String {
-    let column =
-        |side: &Option<Side>| format!("{:>10.0}%", side.as_ref().map_or(0.0, |side| side.cpu_percent));
+    let column = |side: &Option<Side>| {
+        format!("{:>11}", side.as_ref().map_or("-".into(), |side| format!("{:.0}%", side.cpu_percent)))
+    };
     format!("{} {}", column(&result.client), column(&result.server))
 }
 

@@ -60,8 +60,8 @@ impl<'a, 'b> PingPong<'a, 'b> {
         Self { flow, load, watch, sequence: 0, size: 0, next_look: 0, last_bytes, verified_bytes: 0 }
     }
 
-    /// The client's side: warms up, then measures.
-    pub fn probe(mut self, samples: &mut Samples, progress: bool) -> Result<Tally> {
+    /// The client's side: warms up, then measures. `tally` counts the probes even if this fails.
+    pub fn probe(mut self, samples: &mut Samples, progress: bool, tally: &mut Tally) -> Result<()> {
         let plan = self.flow.rig.plan.clone();
         if let Some(load) = &mut self.load {
             load.outbox.allow(Extent::Seconds(0.0).bounds(0).0);
@@ -75,7 +75,7 @@ impl<'a, 'b> PingPong<'a, 'b> {
         let first = clock::now();
         let mut ticker = progress.then(|| Ticker::new(first, [0; 2]));
         let (iterations, deadline) = plan.extent.bounds(first);
-        let (mut unanswered, mut losses_in_a_row) = (0, 0);
+        let mut losses_in_a_row = 0;
         let (mut now, mut is_stopped) = (first, false);
         for index in 0..iterations {
             // A probe that is late is timed from when it was due, so that a stall counts against all it delays.
@@ -88,7 +88,9 @@ impl<'a, 'b> PingPong<'a, 'b> {
             }
             let is_answered = self.round_trip()?;
             now = clock::now();
+            tally.send_seconds = (now - first) as f64 / 1e9;
             if is_answered {
+                tally.sent += 1;
                 let nanoseconds = now - start;
                 losses_in_a_row = 0;
                 samples.round_trips.record(nanoseconds);
@@ -102,28 +104,26 @@ impl<'a, 'b> PingPong<'a, 'b> {
                     }
                 }
             } else {
-                (unanswered, losses_in_a_row) = (unanswered + 1, losses_in_a_row + 1);
+                (tally.unanswered, losses_in_a_row) = (tally.unanswered + 1, losses_in_a_row + 1);
             }
             if losses_in_a_row == MAX_LOSSES_IN_A_ROW {
                 break;
             }
         }
         let seconds = (clock::now() - first) as f64 / 1e9;
-        let sent = samples.round_trips.count();
         ensure!(
-            (sent > 0 || is_stopped) && losses_in_a_row < MAX_LOSSES_IN_A_ROW,
+            (tally.sent > 0 || is_stopped) && losses_in_a_row < MAX_LOSSES_IN_A_ROW,
             "{losses_in_a_row} probes in a row got no answer: a firewall drops them, or the path MTU is above the network's"
         );
         let load_bits =
             |load: &Flow| ((load.outbox.completed - load_before) * 8) as f64 * f64::from(load.rig.plan.size);
-        let load_gbit_per_s = self.load.as_deref().map(|load| load_bits(load) / seconds / 1e9);
-        let distribution = samples.round_trips.distribution();
-        let tally = self.finish()?;
-        Ok(Tally { sent, send_seconds: seconds, unanswered, distribution, load_gbit_per_s, ..tally })
+        tally.load_gbit_per_s = self.load.as_deref().map(|load| load_bits(load) / seconds / 1e9);
+        tally.send_seconds = seconds;
+        self.finish(tally)
     }
 
     /// The server's side: answers until the client has finished.
-    pub fn echo(mut self) -> Result<Tally> {
+    pub fn echo(mut self, tally: &mut Tally) -> Result<()> {
         let (mut answered, mut seen) = (0, 0);
         let writes = self.flow.rig.plan.op == Operation::Write;
         while self.watch.peer_sent.is_none() {
@@ -143,7 +143,7 @@ impl<'a, 'b> PingPong<'a, 'b> {
             // The client decides when to end, so this only passes our own Ctrl-C on.
             self.watch.is_stopping()?;
         }
-        self.finish()
+        self.finish(tally)
     }
 
     #[inline]
@@ -155,14 +155,15 @@ impl<'a, 'b> PingPong<'a, 'b> {
         self.watch.is_stopping()
     }
 
-    fn finish(self) -> Result<Tally> {
+    fn finish(self, tally: &mut Tally) -> Result<()> {
         self.watch.finish(0)?;
         // The server says that it has finished only after the client has.
         while self.watch.peer_sent.is_none() {
             self.flow.rig.device.progress();
             self.watch.idle(&self.flow.rig)?;
         }
-        Ok(Tally { verified_bytes: self.verified_bytes + self.flow.verified_bytes(), ..Tally::default() })
+        tally.verified_bytes = self.verified_bytes + self.flow.verified_bytes();
+        Ok(())
     }
 
     /// Says whether the answer came.

@@ -43,6 +43,8 @@ pub struct Session<'a> {
     peer_mixes_sizes: bool,
     /// The fault options of this side's device.
     faults: String,
+    /// Why the last measurement has only the client's account: it was interrupted, and the server did not answer.
+    stranded: Option<anyhow::Error>,
     /// The client prints a line each second.
     pub shows_progress: bool,
     /// One of the devices connects only by address and port.
@@ -87,6 +89,7 @@ impl<'a> Session<'a> {
                 && mine.cpus.iter().any(|cpu| peer.cpus.contains(cpu)),
             peer_mixes_sizes: peer.mixes_sizes,
             faults: device_name::faults(name),
+            stranded: None,
             shows_progress: false,
             needs_cm: !(mine.swaps_endpoints && peer.swaps_endpoints),
             max_mtu: mine.mtu.min(peer.mtu),
@@ -112,7 +115,7 @@ impl<'a> Session<'a> {
 
     /// The client's call: there are no more plans.
     pub fn end(&mut self) -> Result<()> {
-        self.channel.send(&None::<Plan>)
+        self.stranded.take().map_or_else(|| self.channel.send(&None::<Plan>), Err)
     }
 
     /// The server's call: joins in the client's next plan, if it has one.
@@ -137,15 +140,19 @@ impl<'a> Session<'a> {
         let is_client = self.channel.role() == Role::Client;
         let progress = is_client && self.shows_progress;
         let [mine, theirs] = match plan.test {
-            Test::Latency => self.phase(&mut flow, |flow, watch| match is_client {
-                true => PingPong::new(flow, load.as_mut(), watch).probe(samples, progress),
-                false => PingPong::new(flow, None, watch).echo(),
+            Test::Latency if is_client => self.phase(&mut flow, |flow, watch, tally| {
+                let outcome = PingPong::new(flow, load.as_mut(), watch).probe(samples, progress, tally);
+                tally.distribution = samples.round_trips.distribution();
+                outcome
             })?,
+            Test::Latency => {
+                self.phase(&mut flow, |flow, watch, tally| PingPong::new(flow, None, watch).echo(tally))?
+            }
             Test::Bandwidth => {
                 let sends = is_client || plan.bidirectional;
                 let mut stream = |extent, progress| {
-                    self.phase(&mut flow, |flow, watch| {
-                        bandwidth::stream(flow, watch, sends.then_some(extent), progress)
+                    self.phase(&mut flow, |flow, watch, tally| {
+                        bandwidth::stream(flow, watch, sends.then_some(extent), progress, tally)
                     })
                 };
                 if plan.warmup_seconds > 0.0 {
@@ -158,7 +165,8 @@ impl<'a> Session<'a> {
         let [client, server] = if is_client { [0, 1] } else { [1, 0] };
         let faults = faults_of(&self.devices[client].faults, &self.devices[server].faults);
         let tallies = [mine, theirs];
-        Ok(Measurement { faults, ..measurement(name, &plan, &tallies[client], &tallies[server]) })
+        let result = measurement(name, &plan, &tallies[client], &tallies[server]);
+        Ok(Measurement { faults, server: result.server.filter(|_| self.stranded.is_none()), ..result })
     }
 
     fn connect(&mut self, plan: &Plan) -> Result<Flow> {
@@ -169,7 +177,7 @@ impl<'a> Session<'a> {
     fn phase(
         &mut self,
         flow: &mut Flow,
-        work: impl FnOnce(&mut Flow, &mut Watch<'_>) -> Result<Tally>,
+        work: impl FnOnce(&mut Flow, &mut Watch<'_>, &mut Tally) -> Result<()>,
     ) -> Result<[Tally; 2]> {
         let before = self.device.counters().unwrap_or_default();
         let qps_before = flow.rig.qp_counters();
@@ -180,17 +188,23 @@ impl<'a> Session<'a> {
             self.channel.receive::<()>()?;
             self.channel.send(&())?;
         }
-        let meter = CpuMeter::start();
-        let outcome = work(flow, &mut Watch::new(self.channel, self.may_share_a_core));
+        let (meter, mut tally) = (CpuMeter::start(), Tally::default());
+        let outcome = work(flow, &mut Watch::new(self.channel, self.may_share_a_core), &mut tally);
         let (cpu, counters) = (meter.read(), moved(&before, &self.device.counters().unwrap_or_default()));
         if outcome.is_err() && !counters.is_empty() {
             eprintln!("Counters: {}", list(&counters));
         }
         let qp_counters =
             qps_before.iter().zip(flow.rig.qp_counters()).map(|(old, new)| moved(old, &new)).collect();
-        let mine = Tally { cpu, counters, qp_counters, ..outcome? };
-        let theirs = self.channel.exchange(&mine)?;
-        Ok([mine, theirs])
+        let mine = Tally { cpu, counters, qp_counters, ..tally };
+        match outcome.and_then(|()| self.channel.exchange(&mine)) {
+            Ok(theirs) => Ok([mine, theirs]),
+            Err(error) if self.channel.role() == Role::Client && self.is_stopping() && mine.sent > 0 => {
+                self.stranded = Some(error);
+                Ok([mine, Tally::default()])
+            }
+            Err(error) => Err(error),
+        }
     }
 }
 
