@@ -33,8 +33,11 @@ impl fmt::Display for Basis {
 pub struct Percentiles {
     pub min: u64,
     pub p50: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub p90: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub p99: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub p999: Option<u64>,
     pub max: u64,
 }

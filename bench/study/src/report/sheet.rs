@@ -104,15 +104,29 @@ impl Sheet {
             ("figures", "All figures", self.each(|run| Ok(run.tables()))?),
         ];
         let sections = sections.iter().filter(|(.., body)| !body.0.is_empty());
+        let notes = self.notes();
         let content = html! {
             @for line in self.provenance() { p.quiet { (line) } }
             nav { @for (id, title, _) in sections.clone() { a href={ "#" (id) } { (title) } } }
-            @if self.runs.iter().any(|run| !run.document.context.notes.is_empty()) {
-                .notes { @for run in &self.runs { @for note in &run.document.context.notes { p { (run.prefix) (note) } } } }
-            }
+            @if !notes.is_empty() { .notes { @for note in &notes { p { (note) } } } }
             @for (id, title, body) in sections { section id=(id) { h2 { (title) } (body) } }
         };
         Ok(page::document("adverb report", &content))
+    }
+
+    /// Those of single runs first, and then those that all runs share, once.
+    fn notes(&self) -> Vec<String> {
+        let is_shared = |note: &String| self.runs.iter().all(|run| run.document.context.notes.contains(note));
+        let own = self.runs.iter().flat_map(|run| {
+            run.document
+                .context
+                .notes
+                .iter()
+                .filter(|note| !is_shared(note))
+                .map(|note| run.prefix.clone() + note)
+        });
+        let first = self.runs.iter().take(1).flat_map(|run| &run.document.context.notes);
+        own.chain(first.filter(|note| is_shared(note)).cloned()).collect()
     }
 
     fn differences(&self) -> Markup {

@@ -13,6 +13,8 @@ const ROW_HEIGHT: i32 = 21;
 /// Half of a bar's.
 const THICKNESS: i32 = 7;
 const AXIS_HEIGHT: i32 = 26;
+/// The room for a number on the axis.
+const MARK_WIDTH: i32 = 36;
 const GAP: i32 = 8;
 const MAX_LABEL_WIDTH: i32 = 205;
 const MAX_VALUE_WIDTH: i32 = 100;
@@ -74,6 +76,7 @@ impl Rows {
         let label_width = self.rows().flat_map(Row::lines).map(|line| text_width(&line)).max().unwrap_or(0);
         let value_width =
             self.rows().map(|row| text_width(&row.value)).max().unwrap_or(0).min(MAX_VALUE_WIDTH) + 1;
+        let plot_width = area.dim_in_pixel().0 as i32 - label_width - value_width - 2 * GAP;
         let axis = Axis::new(self.scale, self.rows().flat_map(|row| row.mark.extent()));
         let mut chart = ChartBuilder::on(area)
             .margin_left(label_width + GAP)
@@ -81,7 +84,7 @@ impl Rows {
             .x_label_area_size(AXIS_HEIGHT)
             .build_cartesian_2d(axis, 0.0..1.0)?;
         (chart.configure_mesh().disable_y_mesh().disable_y_axis())
-            .x_labels(6)
+            .x_labels((plot_width / MARK_WIDTH).clamp(2, 6) as usize)
             .max_light_lines(0)
             .bold_line_style(GRID)
             .axis_style(GRID)
