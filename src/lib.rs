@@ -57,11 +57,18 @@
 
 extern crate alloc;
 
+mod channel;
+#[doc(hidden)]
+pub mod engine;
 mod error;
+#[doc(hidden)]
+pub mod link;
 #[doc(hidden)]
 pub mod memory;
 #[doc(hidden)]
 pub mod queue;
+#[doc(hidden)]
+pub mod time;
 #[doc(hidden)]
 pub mod transport;
 mod types;
@@ -75,8 +82,6 @@ mod device;
 mod ffi;
 #[cfg(feature = "std")]
 mod fork;
-#[cfg(feature = "std")]
-mod link;
 #[cfg(feature = "std")]
 mod net;
 #[cfg(feature = "std")]

@@ -101,8 +101,14 @@ impl LocalAddress {
         path_mtu(interface_mtu(&self.interface)?, self.ip, &self.interface)
     }
 
-    /// The largest path MTU on the route from here to `peer`. Nothing is sent.
+    /// The largest path MTU on the route from here to `peer`.
+    #[cfg(feature = "verbs")]
     pub fn path_mtu_toward(&self, peer: IpAddr) -> Result<u32> {
+        path_mtu(self.ip_mtu_toward(peer)?, peer, &format!("the route to {peer}"))
+    }
+
+    /// The MTU of the route from here to `peer`. Nothing is sent.
+    pub fn ip_mtu_toward(&self, peer: IpAddr) -> Result<u32> {
         if peer.is_ipv4() != self.ip.is_ipv4() {
             let message = format!(
                 "this device has the address {}, and cannot reach {peer}; open both sides with IPv4, or both with IPv6",
@@ -110,16 +116,17 @@ impl LocalAddress {
             );
             return Err(Error::new(libc::EAFNOSUPPORT, message));
         }
-        let lookup = || -> std::io::Result<u32> {
+        let lookup = || -> std::io::Result<Option<u32>> {
             let probe = UdpSocket::bind(self.scoped(self.ip, 0))?;
             probe.connect(self.scoped(peer, ROCE_PORT))?;
-            Ok(if peer.is_ipv4() { sockopt::ip_mtu(&probe) } else { sockopt::ipv6_mtu(&probe) }?)
+            Ok(if peer.is_ipv4() { sockopt::ip_mtu(&probe) } else { sockopt::ipv6_mtu(&probe) }.ok())
         };
         let mtu = lookup().map_err(|e| {
             Error::os(format_args!("find a route from {} to {peer}", self.ip), e)
                 .cure(format_args!("open the device on the address that `ip route get {peer}` shows"))
         })?;
-        path_mtu(mtu, peer, &format!("the route to {peer}"))
+        // gVisor does not tell.
+        mtu.map_or_else(|| interface_mtu(&self.interface), Ok)
     }
 }
 

@@ -31,3 +31,9 @@ impl AsFd for Signal {
         self.0.as_fd()
     }
 }
+
+impl crate::engine::Notify for Signal {
+    fn raise(&self) {
+        Self::raise(self);
+    }
+}

@@ -1,20 +1,28 @@
 //! Links move bursts of packets between devices. They know nothing of queue pairs.
 //!
-//! A packet here runs from the BTH to the end of the ICRC. The link adds what goes in front, and writes and
-//! checks the ICRC, because that depends on its IP header.
+//! A RoCEv2 packet here runs from the BTH to the end of the ICRC. The link adds what goes in front, and writes and
+//! checks the ICRC, because that depends on its IP header. A channel's datagrams bring their own check.
 
-pub mod ports;
-pub mod shm;
-pub mod tap;
-pub mod udp;
-pub mod xdp;
+#[cfg(feature = "std")]
+mod control;
+#[cfg(feature = "std")]
+mod erased;
+#[cfg(feature = "std")]
+pub(crate) mod shm;
+#[cfg(feature = "std")]
+pub(crate) mod tap;
+#[cfg(feature = "std")]
+pub(crate) mod udp;
+#[cfg(feature = "std")]
+pub(crate) mod xdp;
 
-use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
+use core::net::SocketAddr;
 
-use crate::error::Result;
+#[cfg(feature = "std")]
+pub(crate) use control::{Control, Opened, Properties};
+
 use crate::memory::Span;
-use crate::types::{Counters, DeviceKind};
+use crate::types::Counters;
 
 /// The way to a peer's device, found once and then used for every packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,36 +31,58 @@ pub struct Route {
     pub peer: SocketAddr,
     /// The largest path MTU that reaches it.
     pub mtu: u32,
-    /// The link's own note on the next hop, such as a MAC address.
-    pub next_hop: u64,
+    /// The longest datagram that does, as far as this host knows. 0 if the link carries no channel.
+    pub datagram: u16,
+    pub next_hop: NextHop,
 }
+
+/// What a link needs to know besides the peer's address: a MAC address on `xdp`, and a ring on `shm`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NextHop(pub u64);
 
 /// Where a packet came from, and what the network did to it.
 #[derive(Clone, Copy, Debug)]
 pub struct Origin {
-    /// The sender. Its port is arbitrary unless it is an adverb device.
+    /// The sender. Its port is arbitrary unless it is an adverb device that sends RoCEv2.
     pub source: SocketAddr,
     /// DSCP and ECN.
     pub traffic_class: u8,
     /// What remains of the time to live. It may be 0 until [`Link::report_hop_limits`].
     pub hop_limit: u8,
+    /// Leads back to the sender.
+    pub next_hop: NextHop,
 }
 
-/// What does not change while a link is open.
-#[derive(Clone, Debug)]
-pub struct Properties {
-    pub kind: DeviceKind,
-    /// The device's name in full.
-    pub name: String,
-    /// The mode and offloads in use, in words.
-    pub description: String,
-    pub interface: String,
-    /// Where it receives.
-    pub local: SocketAddr,
-    /// Its largest path MTU.
-    pub mtu: u32,
-    /// What it can hold between two calls of `receive`. A peer is assumed to hold as much.
-    pub capacity: Capacity,
+/// What a link hands up. It is valid during the call.
+#[derive(Clone, Copy, Debug)]
+pub enum Arrived<'a> {
+    /// A RoCEv2 packet with a right ICRC.
+    Packet(Span<'a>),
+    /// One or more datagrams of a channel, unchecked.
+    Datagrams(&'a [u8]),
+    /// The start of a packet of ours, for which the origin's host says that no program has that port.
+    Refused(&'a [u8]),
+}
+
+/// A source port for a channel's datagrams. Networks choose paths and receive queues by it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Lane(pub u16);
+
+impl Lane {
+    /// The port that the device receives on.
+    pub const SHARED: Self = Self(0);
+}
+
+/// Datagrams of one channel that leave together.
+#[derive(Clone, Copy, Debug)]
+pub struct Batch<'a> {
+    pub route: &'a Route,
+    pub lane: Lane,
+    pub traffic_class: u8,
+    /// Bytes in each datagram but the last, which may be shorter.
+    pub segment: usize,
+    /// Bytes in all, up to 65,400.
+    pub length: usize,
 }
 
 /// How much may be in flight to one peer.
@@ -62,23 +92,26 @@ pub struct Capacity {
     pub bytes: u32,
 }
 
-/// The data path. Only the holder of the device's claim calls it. No method blocks, locks or allocates.
+/// The data path. Only the holder of the engine's lock calls it. No method blocks or takes another lock.
 pub trait Link: Send {
-    /// Queues a packet of `length` bytes, whose all but last four `fill` writes.
+    /// Queues a RoCEv2 packet of `length` bytes, whose all but last four `fill` writes.
     ///
     /// Returns false, without calling `fill`, if there is no room yet. It may transmit earlier packets.
     fn send(&mut self, route: &Route, traffic_class: u8, length: usize, fill: impl FnOnce(&mut [u8]))
     -> bool;
 
+    /// Sends datagrams, each written whole by `fill(index, datagram)`. Returns how many it took, from the first on.
+    ///
+    /// `fill` may have been called for more. A datagram that can never be sent counts as taken.
+    fn send_batch(&mut self, batch: &Batch<'_>, fill: impl FnMut(usize, &mut [u8])) -> usize;
+
     /// Transmits what is queued. Returns false if some of it must wait for another call.
     fn flush(&mut self) -> bool;
 
-    /// Passes one burst of packets with a right ICRC to `deliver`. Returns false if nothing at all had arrived.
-    ///
-    /// The span is valid during the call.
-    fn receive(&mut self, deliver: impl FnMut(&Origin, Span<'_>)) -> bool;
+    /// Passes one burst to `deliver`. Returns false if nothing at all had arrived.
+    fn receive(&mut self, deliver: impl FnMut(&Origin, Arrived<'_>)) -> bool;
 
-    /// Called before the progress thread sleeps on [`Control::wakeup`]. Returns false if packets are waiting.
+    /// Called before the progress thread sleeps. Returns false if packets are waiting.
     fn prepare_to_sleep(&mut self) -> bool {
         true
     }
@@ -86,22 +119,13 @@ pub trait Link: Send {
     /// Asks for [`Origin::hop_limit`] from now on. Few need it, and a socket takes time to tell it.
     fn report_hop_limits(&mut self) {}
 
+    /// Another source port toward a peer that has `held` already, if one can be spared. Not on the data path.
+    fn open_lane(&mut self, _route: &Route, _held: usize) -> Option<Lane> {
+        None
+    }
+
+    fn close_lane(&mut self, _lane: Lane) {}
+
     /// The link's own drops and send errors so far. Not on the data path.
     fn counters(&self) -> Counters;
-}
-
-/// The part of a link that any thread may use at any time, and that may block.
-pub trait Control: Send + Sync {
-    /// Finds the way to `peer`, or says why there is none.
-    fn route(&self, peer: SocketAddr) -> Result<Route>;
-
-    /// Becomes readable when packets arrive.
-    fn wakeup(&self) -> BorrowedFd<'_>;
-}
-
-/// A link that has just been opened.
-pub struct Opened<L> {
-    pub link: L,
-    pub control: Box<dyn Control>,
-    pub properties: Properties,
 }

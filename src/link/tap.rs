@@ -4,7 +4,8 @@
 //! whole however the program ends.
 //!
 //! Links do not show their network headers, so each packet gets those of plain RoCEv2 and the ICRC that goes with
-//! them. The destination port is always 4791, by which other programs recognise RoCE.
+//! them. The destination port is always 4791, by which other programs recognise RoCE. A channel's datagrams keep
+//! their own check.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Write};
@@ -12,10 +13,13 @@ use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::SystemTime;
 
-use super::{Link, Origin, Route};
+use super::erased::Erased;
+use super::{Arrived, Batch, Lane, Link, Origin, Route};
+use crate::channel::MAX_BATCH;
 use crate::error::{Error, Result};
 use crate::memory::Span;
 use crate::types::Counters;
+use crate::wire::channel::{DATAGRAM, Header, OVERHEAD};
 use crate::wire::icrc::{self, Seed};
 use crate::wire::{BTH_LEN, ICRC_LEN, ROCE_PORT, ip};
 
@@ -30,7 +34,8 @@ const MAX_FRAMING: usize = 128;
 
 /// A link whose packets are recorded.
 pub struct Tap {
-    link: Box<dyn ErasedLink>,
+    link: Erased,
+    scratch: Box<[u8]>,
     local: SocketAddr,
     recorder: Recorder,
 }
@@ -45,7 +50,7 @@ impl Tap {
             TryLockError::Error(cause) => Error::os(format_args!("write the capture {path}"), cause),
         })?;
         let recorder = Recorder { file: Some(file), path, pending: Vec::with_capacity(SNAP_LENGTH as usize) };
-        Ok(Self { link: Box::new(link), local, recorder })
+        Ok(Self { link: Erased::new(link), scratch: vec![0; MAX_BATCH].into(), local, recorder })
     }
 }
 
@@ -72,37 +77,71 @@ impl Link for Tap {
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let origin = Origin { source: self.local, traffic_class, hop_limit: HOP_LIMIT };
-        let mut fill = Some(fill);
-        self.link.send_erased(route, traffic_class, length, &mut |packet| {
-            if let Some(fill) = fill.take() {
-                fill(packet);
-                self.recorder.add(&origin, route.peer, Span::from(&*packet));
-            }
+        let origin =
+            Origin { source: self.local, traffic_class, hop_limit: HOP_LIMIT, next_hop: route.next_hop };
+        self.link.send(route, traffic_class, length, |packet| {
+            fill(packet);
+            self.recorder.add(&origin, route.peer, Span::from(&*packet));
         })
     }
 
+    fn send_batch(&mut self, batch: &Batch<'_>, mut fill: impl FnMut(usize, &mut [u8])) -> usize {
+        let Batch { route, traffic_class, segment, length, .. } = *batch;
+        let origin =
+            Origin { source: self.local, traffic_class, hop_limit: HOP_LIMIT, next_hop: route.next_hop };
+        let taken = self.link.send_batch(batch, &mut fill);
+        // Only now is it known which were sent.
+        for (index, start) in (0..length).step_by(segment).take(taken).enumerate() {
+            let datagram = &mut self.scratch[..segment.min(length - start)];
+            fill(index, datagram);
+            self.recorder.add(&origin, route.peer, Span::from(&*datagram));
+        }
+        taken
+    }
+
     fn flush(&mut self) -> bool {
-        let is_done = self.link.flush_erased();
+        let is_done = self.link.flush();
         self.recorder.write();
         is_done
     }
 
-    fn receive(&mut self, mut deliver: impl FnMut(&Origin, Span<'_>)) -> bool {
-        let received = self.link.receive_erased(&mut |origin, packet| {
-            self.recorder.add(origin, self.local, packet);
-            deliver(origin, packet);
+    fn receive(&mut self, mut deliver: impl FnMut(&Origin, Arrived<'_>)) -> bool {
+        let received = self.link.receive(|origin, arrived| {
+            match arrived {
+                Arrived::Packet(packet) => self.recorder.add(origin, self.local, packet),
+                Arrived::Datagrams(mut rest) => {
+                    while !rest.is_empty() {
+                        let length = Header::parse(rest).map_or(0, |header| header.length.into());
+                        let datagram;
+                        (datagram, rest) = rest
+                            .split_at_checked(length)
+                            .filter(|_| length >= OVERHEAD)
+                            .unwrap_or((rest, &[]));
+                        self.recorder.add(origin, self.local, datagram.into());
+                    }
+                }
+                Arrived::Refused(_) => {}
+            }
+            deliver(origin, arrived);
         });
         self.recorder.write();
         received
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        self.link.prepare_to_sleep_erased()
+        self.link.prepare_to_sleep()
+    }
+
+    fn open_lane(&mut self, route: &Route, held: usize) -> Option<Lane> {
+        self.link.open_lane(route, held)
+    }
+
+    fn close_lane(&mut self, lane: Lane) {
+        self.link.close_lane(lane);
     }
 
     fn counters(&self) -> Counters {
-        self.link.counters_erased()
+        self.link.counters()
     }
 }
 
@@ -133,7 +172,8 @@ impl Recorder {
         let start = self.pending.len();
         self.pending.resize(start + packet.len(), 0);
         packet.copy_to(&mut self.pending[start..]);
-        if let Some(seed) = Seed::of_headers(headers).filter(|_| packet.len() >= BTH_LEN + ICRC_LEN) {
+        let has_icrc = packet.len() >= BTH_LEN + ICRC_LEN && self.pending[start] != DATAGRAM;
+        if let Some(seed) = Seed::of_headers(headers).filter(|_| has_icrc) {
             icrc::seal(seed, &mut self.pending[start..]);
         }
     }
@@ -151,48 +191,5 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         self.write();
-    }
-}
-
-/// [`Link`] as a trait object, so that the engine is compiled for one tap and not for one around each link.
-trait ErasedLink: Send {
-    fn send_erased(
-        &mut self,
-        route: &Route,
-        class: u8,
-        length: usize,
-        fill: &mut dyn FnMut(&mut [u8]),
-    ) -> bool;
-    fn flush_erased(&mut self) -> bool;
-    fn receive_erased(&mut self, deliver: &mut dyn FnMut(&Origin, Span<'_>)) -> bool;
-    fn prepare_to_sleep_erased(&mut self) -> bool;
-    fn counters_erased(&self) -> Counters;
-}
-
-impl<L: Link> ErasedLink for L {
-    fn send_erased(
-        &mut self,
-        route: &Route,
-        class: u8,
-        length: usize,
-        fill: &mut dyn FnMut(&mut [u8]),
-    ) -> bool {
-        self.send(route, class, length, fill)
-    }
-
-    fn flush_erased(&mut self) -> bool {
-        self.flush()
-    }
-
-    fn receive_erased(&mut self, deliver: &mut dyn FnMut(&Origin, Span<'_>)) -> bool {
-        self.receive(deliver)
-    }
-
-    fn prepare_to_sleep_erased(&mut self) -> bool {
-        self.prepare_to_sleep()
-    }
-
-    fn counters_erased(&self) -> Counters {
-        self.counters()
     }
 }

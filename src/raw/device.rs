@@ -19,13 +19,16 @@ impl Device {
     /// Opens `udp:IP`, `udp:IFNAME`, `udp:SUBNET`, `xdp:IFNAME`, `shm:NAME`, `verbs:DEVICE` or `auto`, with options
     /// as `,key=value`. A name that is empty or holds only options extends `ADVERB_DEVICE`, or else `auto`.
     pub fn open(name: &str) -> Result<Self> {
-        Ok(Self::new(choice::open(DeviceName::parse(name)?)?))
+        Self::new(choice::open(DeviceName::parse(name)?)?)
     }
 
-    fn new(device: backend::Device) -> Self {
-        let manager =
-            dispatch!(Device, &device, |device| Some(soft_cm::ConnectionManager::new(device)), |_| None);
-        Self(Local::new(device), Local::new(manager))
+    fn new(device: backend::Device) -> Result<Self> {
+        let manage = |device: &crate::device::soft::Device| {
+            let is_managed = device.info().capabilities.contains(crate::Capabilities::CONNECTION_MANAGER);
+            is_managed.then(|| soft_cm::ConnectionManager::new(device)).transpose()
+        };
+        let manager = dispatch!(Device, &device, |device| manage(device)?, |_| None);
+        Ok(Self(Local::new(device), Local::new(manager)))
     }
 
     /// What it is and what it can do.

@@ -147,7 +147,12 @@ impl QueuePair {
         Ok(self.query()?.state.unwrap_or_default())
     }
 
-    /// Its totals since it was created.
+    /// How its messages travel. `None` until it is connected and the two devices have found out, and on hardware.
+    pub fn wire(&self) -> Result<Option<crate::Wire>> {
+        dispatch!(QueuePair, self.inner.get()?, |qp| Ok(qp.wire()), |_| Ok(None))
+    }
+
+    /// Its totals since it was created, with the losses of the channel that it shares with others to its peer.
     pub fn counters(&self) -> Result<Counters> {
         dispatch!(QueuePair, self.inner.get()?, |qp| Ok(qp.counters()), |qp| qp.device().counters())
     }

@@ -125,7 +125,12 @@ impl QueuePair {
         self.as_raw().state()
     }
 
-    /// Its totals since it was created.
+    /// How its messages travel. `None` until it is connected and the two devices have found out, and on hardware.
+    pub fn wire(&self) -> Result<Option<crate::Wire>> {
+        self.as_raw().wire()
+    }
+
+    /// Its totals since it was created, with the losses of the channel that it shares with others to its peer.
     pub fn counters(&self) -> Result<Counters> {
         self.as_raw().counters()
     }

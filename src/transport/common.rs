@@ -4,6 +4,7 @@ use core::ops::{Add, Sub};
 
 use super::host::{Outbound, Source, Unsent};
 use super::pacer::Pacer;
+use crate::time::Instant;
 use crate::types::{Access, Counters, QpState, QpType};
 use crate::wire::{Headers, Service};
 
@@ -14,12 +15,16 @@ pub const MAX_READ_DEPTH: u8 = 16;
 
 /// An amount of traffic. Receivers run out of buffers or of bytes, whichever comes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Load {
+pub struct InFlight {
     pub packets: u32,
     pub bytes: u32,
 }
 
-impl Add for Load {
+impl InFlight {
+    pub const UNLIMITED: Self = Self { packets: u32::MAX, bytes: u32::MAX };
+}
+
+impl Add for InFlight {
     type Output = Self;
     #[inline]
     fn add(self, other: Self) -> Self {
@@ -27,7 +32,7 @@ impl Add for Load {
     }
 }
 
-impl Sub for Load {
+impl Sub for InFlight {
     type Output = Self;
     /// Stops at zero.
     #[inline]
@@ -59,7 +64,7 @@ pub struct Parameters {
     /// Its receives are shared, so a failure leaves them for others.
     pub shares_receives: bool,
     /// What the peer is taken to hold.
-    pub capacity: Load,
+    pub capacity: InFlight,
 }
 
 impl Parameters {
@@ -84,6 +89,8 @@ impl Parameters {
 pub struct Arrival<'a> {
     pub headers: &'a Headers,
     pub payload_len: u32,
+    /// The PSNs that its sender counted for the payload: 1, unless it is a frame.
+    pub packets: u32,
     /// A router marked it Congestion Experienced.
     pub congested: bool,
 }
@@ -108,17 +115,19 @@ pub(super) struct Common {
     pub state: QpState,
     pub counters: Counters,
     pub pacer: Pacer,
+    /// Its packets travel as frames in a channel, so it needs neither window nor retransmission timer.
+    pub framed: bool,
 }
 
 impl Common {
     /// Sends and counts one packet.
     #[inline(always)]
-    pub fn send(
+    pub fn send<H: Outbound>(
         &mut self,
-        host: &mut impl Outbound,
+        host: &mut H,
         headers: &Headers,
         source: Source,
-        now: u64,
+        now: Instant,
     ) -> Result<(), Unsent> {
         host.send(headers, source)?;
         self.counters.packets_sent += 1;
@@ -128,7 +137,11 @@ impl Common {
             Source::Region(range) => range.length,
         };
         self.counters.bytes_sent += u64::from(length);
-        self.pacer.on_send(length, now);
+        if H::FRAMED {
+            self.counters.packets_sent += u64::from(self.parameters.packets_in(length) - 1);
+        } else {
+            self.pacer.on_send(length, now);
+        }
         Ok(())
     }
 }

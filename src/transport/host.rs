@@ -93,6 +93,15 @@ pub trait Inbound: Queues {
 
 /// The host while packets are being sent.
 pub trait Outbound: Queues {
+    /// Packets go into a channel, which loses none and has its own congestion control.
+    const FRAMED: bool = false;
+
+    /// The most payload that the next packet may have: a multiple of `mtu`. A frame takes a PSN for each.
+    #[inline(always)]
+    fn payload_limit(&self, mtu: u32) -> u32 {
+        mtu
+    }
+
     /// Sends one packet to the peer: for UD, to that of the request that `source` names.
     fn send(&mut self, headers: &Headers, source: Source) -> Result<(), Unsent>;
 }

@@ -4,10 +4,10 @@
 //! step without one, and then probes beyond it. A NIC starts from its line rate and has constants tuned to it.
 //! Software knows no line rate, so this starts from the rate that it measured, and scales its steps to the rate.
 
-use super::{MICROSECOND, MILLISECOND};
+use crate::time::{Instant, Interval};
 
 /// The least time between two CNPs for one queue pair.
-pub const CNP_INTERVAL: u64 = 50 * MICROSECOND;
+pub const CNP_INTERVAL: Interval = Interval::micros(50);
 /// Rates are bytes per nanosecond. This is 10 Mbit/s.
 const SLOWEST: f32 = 0.00125;
 /// At 800 Gbit/s pacing has stopped mattering, and is switched off.
@@ -17,15 +17,15 @@ const GAIN: f32 = 1.0 / 16.0;
 const FAST_RECOVERY_STEPS: u32 = 5;
 /// The rate changes at most this often. A NIC takes a tenth of it, but a software sender's bursts fill queues that
 /// take this long to drain, and cutting again before a cut can have shown makes the rate collapse.
-const STEP_TIME: u64 = 500 * MICROSECOND;
+const STEP_TIME: Interval = Interval::micros(500);
 /// The additive increase, 2 Mbit/s.
 const INCREASE: f32 = 0.00025;
 /// The hyper increase: a share of the rate that grows by this with each quiet step, up to the steepest.
 const ACCELERATION: f32 = 1.0 / 2048.0;
 const STEEPEST: f32 = 1.0 / 8.0;
 /// What a late timer may make up for in one burst.
-const BURST_TIME: u64 = 20 * MICROSECOND;
-const METER_PERIOD: u64 = MILLISECOND / 2;
+const BURST_TIME: Interval = Interval::micros(20);
+const METER_PERIOD: Interval = Interval::micros(500);
 /// Roughly what Ethernet, IP, UDP and RoCE add to a payload.
 const WIRE_OVERHEAD: u32 = 82;
 
@@ -35,12 +35,12 @@ struct Dcqcn {
     target: f32,
     alpha: f32,
     steps: u32,
-    stepped_at: u64,
-    cut_at: u64,
+    stepped_at: Instant,
+    cut_at: Instant,
 }
 
 impl Dcqcn {
-    fn cut(&mut self, now: u64) {
+    fn cut(&mut self, now: Instant) {
         // Cuts in a row keep the target, so that recovery aims at the last rate that lasted.
         if self.steps > 0 {
             self.target = self.rate;
@@ -52,7 +52,7 @@ impl Dcqcn {
     }
 
     /// Takes the steps that are due. Being lazy, it needs no timer.
-    fn recover(&mut self, now: u64) {
+    fn recover(&mut self, now: Instant) {
         while self.rate < FASTEST && now >= self.stepped_at + STEP_TIME {
             (self.steps, self.stepped_at) = (self.steps + 1, self.stepped_at + STEP_TIME);
             self.alpha *= 1.0 - GAIN;
@@ -69,7 +69,7 @@ impl Dcqcn {
 #[derive(Clone, Copy, Debug)]
 pub struct Ceiling {
     pub rate: f32,
-    pub burst_time: u64,
+    pub burst_time: Interval,
     /// Small packets are charged as this many bytes.
     pub least_charge: u32,
 }
@@ -79,10 +79,10 @@ pub struct Ceiling {
 pub struct Pacer {
     congestion: Option<Dcqcn>,
     ceiling: Option<Ceiling>,
-    ready_at: u64,
+    ready_at: Instant,
     sent: u64,
     /// Two recent (time, `sent`) readings, the older first.
-    meter: [(u64, u64); 2],
+    meter: [(Instant, u64); 2],
 }
 
 impl Pacer {
@@ -91,7 +91,7 @@ impl Pacer {
     }
 
     #[inline]
-    pub fn ready_at(&self) -> u64 {
+    pub fn ready_at(&self) -> Instant {
         self.ready_at
     }
 
@@ -101,11 +101,11 @@ impl Pacer {
     }
 
     #[inline]
-    pub fn on_send(&mut self, payload_len: u32, now: u64) {
-        let age = now.wrapping_sub(self.meter[1].0);
+    pub fn on_send(&mut self, payload_len: u32, now: Instant) {
+        let age = now - self.meter[1].0;
         if age >= METER_PERIOD {
             let reading = (now, self.sent);
-            self.meter = [if age < 4 * METER_PERIOD { self.meter[1] } else { reading }, reading];
+            self.meter = [if age < METER_PERIOD * 4 { self.meter[1] } else { reading }, reading];
         }
         self.sent += u64::from(payload_len + WIRE_OVERHEAD);
         if self.congestion.is_some() || self.ceiling.is_some() {
@@ -113,7 +113,7 @@ impl Pacer {
         }
     }
 
-    fn charge(&mut self, bytes: u32, now: u64) {
+    fn charge(&mut self, bytes: u32, now: Instant) {
         let (mut time, mut burst_time) = match self.ceiling {
             Some(ceiling) => (bytes.max(ceiling.least_charge) as f32 / ceiling.rate, ceiling.burst_time),
             None => (0.0, BURST_TIME),
@@ -123,17 +123,23 @@ impl Pacer {
             (time, burst_time) = (time.max(bytes as f32 / state.rate), BURST_TIME);
         }
         self.congestion.take_if(|state| state.rate >= FASTEST);
-        self.ready_at = self.ready_at.max(now.saturating_sub(burst_time)) + time as u64;
+        self.ready_at = self.ready_at.max(now - burst_time) + Interval::nanos(time as u64);
     }
 
-    pub fn on_cnp(&mut self, now: u64) {
+    pub fn on_cnp(&mut self, now: Instant) {
         let (since, sent_then) = self.meter[0];
-        let measured = ((self.sent - sent_then) as f32 / now.saturating_sub(since).max(CNP_INTERVAL) as f32)
-            .max(SLOWEST);
-        let fresh =
-            Dcqcn { rate: measured, target: measured, alpha: 1.0, steps: 0, stepped_at: now, cut_at: 0 };
+        let measured =
+            ((self.sent - sent_then) as f32 / (now - since).max(CNP_INTERVAL).as_nanos() as f32).max(SLOWEST);
+        let fresh = Dcqcn {
+            rate: measured,
+            target: measured,
+            alpha: 1.0,
+            steps: 0,
+            stepped_at: now,
+            cut_at: Instant::ZERO,
+        };
         let state = self.congestion.get_or_insert(fresh);
-        if state.cut_at == 0 || now >= state.cut_at + STEP_TIME {
+        if state.cut_at == Instant::ZERO || now >= state.cut_at + STEP_TIME {
             state.recover(now);
             // A rate far above what is really sent would take many cuts to bite.
             state.rate = state.rate.min(2.0 * measured);

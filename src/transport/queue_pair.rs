@@ -1,16 +1,16 @@
 //! One queue pair's transport: its state, and the routing of packets and time to its two halves.
 
-use super::common::{Arrival, Blocked, Common, Load, Parameters};
+use super::common::{Arrival, Blocked, Common, InFlight, Parameters};
 use super::host::{Inbound, Outbound, Queues, Source};
 use super::pacer::{CNP_INTERVAL, Ceiling, Pacer};
 use super::requester::Requester;
 use super::responder::Responder;
-use super::{MICROSECOND, NEVER};
+use crate::time::{Instant, Interval};
 use crate::types::{Counters, EventKind, QpState, QpType};
 use crate::wire::{DEFAULT_PKEY, Headers, Opcode, Operation, Psn, Service};
 
 /// UC and UD send no more than the peer's capacity in this time, since nothing tells them to slow down.
-const UNRELIABLE_DRAIN_TIME: u64 = 500 * MICROSECOND;
+const UNRELIABLE_DRAIN_TIME: Interval = Interval::micros(500);
 
 /// The transport of one RC, UC or UD queue pair.
 ///
@@ -22,9 +22,11 @@ pub struct QueuePair {
     requester: Requester,
     responder: Responder,
     cnp_due: bool,
-    next_cnp_at: u64,
+    next_cnp_at: Instant,
     heard_from_peer: bool,
     paced: bool,
+    /// Its answers filled the last turn, so its requests go first in the next.
+    requests_first: bool,
 }
 
 impl QueuePair {
@@ -32,7 +34,7 @@ impl QueuePair {
     pub fn new(parameters: Parameters, first_work: u32) -> Self {
         let capacity = parameters.capacity;
         let ceiling = (parameters.qp_type != QpType::Rc).then(|| Ceiling {
-            rate: capacity.bytes as f32 / UNRELIABLE_DRAIN_TIME as f32,
+            rate: capacity.bytes as f32 / UNRELIABLE_DRAIN_TIME.as_nanos() as f32,
             burst_time: UNRELIABLE_DRAIN_TIME,
             least_charge: capacity.bytes / capacity.packets,
         });
@@ -42,13 +44,15 @@ impl QueuePair {
                 state: QpState::Reset,
                 counters: Counters::default(),
                 pacer: Pacer::new(ceiling),
+                framed: false,
             },
             requester: Requester::new(&parameters, first_work),
             responder: Responder::new(&parameters),
             cnp_due: false,
-            next_cnp_at: 0,
+            next_cnp_at: Instant::ZERO,
             heard_from_peer: false,
             paced: false,
+            requests_first: false,
         }
     }
 
@@ -99,20 +103,55 @@ impl QueuePair {
         self.common.state = QpState::Error;
     }
 
-    /// Makes a delayed ACK due now, before the queue pair goes away.
+    #[inline]
+    pub fn is_framed(&self) -> bool {
+        self.common.framed
+    }
+
+    /// Moves an RC queue pair to a channel, or off one. Whatever was on its way is lost, and the peer does the same.
+    pub fn rewire(&mut self, framed: bool, now: Instant) {
+        (self.common.framed, self.common.pacer, self.cnp_due) = (framed, Pacer::default(), false);
+        self.requester.rewire(now);
+        self.responder.rewire();
+    }
+
+    /// The peer's queue pair takes no requests. In a channel this stands in for silence.
+    pub fn on_ignored(&mut self, host: &mut impl Queues, now: Instant) {
+        self.requester.on_ignored(&mut self.common, host, now);
+    }
+
+    /// The peer's device has gone.
+    pub fn on_peer_lost(&mut self, host: &mut impl Queues) {
+        if self.common.state != QpState::Error {
+            self.requester.give_up(&mut self.common, host);
+        }
+    }
+
+    /// Whether a request has been sent and not answered.
+    pub fn awaits_answer(&self) -> bool {
+        self.common.state == QpState::ReadyToSend && self.requester.awaits_answer()
+    }
+
+    /// Whether a delayed ACK covers a message that the program can see, and so may take as its cue to exit.
+    #[inline]
+    pub fn delays_ack_of_receive(&self) -> bool {
+        self.responder.delays_ack_of_receive()
+    }
+
+    /// Makes a delayed ACK due now.
     pub fn hurry(&mut self) {
-        self.responder.expire(NEVER);
+        self.responder.expire(Instant::NEVER);
     }
 
     /// Takes in one packet.
     #[inline(always)]
-    pub fn receive(&mut self, host: &mut impl Inbound, arrival: Arrival<'_>, now: u64) {
+    pub fn receive(&mut self, host: &mut impl Inbound, arrival: Arrival<'_>, now: Instant) {
         let (common, bth) = (&mut self.common, &arrival.headers.bth);
         if common.state != QpState::ReadyToSend && !self.accepts_early_or_late(host, &arrival) {
             return;
         }
         let common = &mut self.common;
-        common.counters.packets_received += 1;
+        common.counters.packets_received += u64::from(arrival.packets);
         common.counters.bytes_received += u64::from(arrival.payload_len);
         // The top bit tells full from limited membership, and a full member may talk to both.
         if bth.pkey | 0x8000 != DEFAULT_PKEY {
@@ -154,7 +193,7 @@ impl QueuePair {
     }
 
     #[cold]
-    fn on_congestion_mark(&mut self, opcode: Opcode, now: u64) {
+    fn on_congestion_mark(&mut self, opcode: Opcode, now: Instant) {
         self.common.counters.ecn_marks += 1;
         // Slowing the peer would not thin out its ACKs, and a datagram's sender has no connection to slow.
         let is_data = opcode.operation() != Operation::Acknowledge && opcode.service() != Service::Datagram;
@@ -177,13 +216,21 @@ impl QueuePair {
 
     /// Sends what it can. Requests may add `allowance` to what is in flight, and pass it by at most one.
     #[inline]
-    pub fn transmit(&mut self, host: &mut impl Outbound, allowance: Load, now: u64) -> Blocked {
+    pub fn transmit(&mut self, host: &mut impl Outbound, allowance: InFlight, now: Instant) -> Blocked {
         if self.cnp_due && !self.send_cnp(host, now) {
             return Blocked::Link;
         }
         let common = &mut self.common;
-        let answers = self.responder.send_answers(common, host, now);
+        let mut answers = Blocked::Idle;
+        if !self.requests_first {
+            answers = self.responder.send_answers(common, host, now);
+        }
         let requests = self.requester.transmit(common, host, allowance, now);
+        if self.requests_first {
+            (answers, self.requests_first) = (self.responder.send_answers(common, host, now), false);
+        } else {
+            self.requests_first = answers == Blocked::Link && common.framed;
+        }
         // Last, where it delays nothing and can be the short final segment of a batch.
         let acknowledgement = self.responder.send_acknowledgement(common, host, now);
         self.paced = common.pacer.ready_at() > now && self.wants_to_send(host);
@@ -191,7 +238,7 @@ impl QueuePair {
     }
 
     #[cold]
-    fn send_cnp(&mut self, host: &mut impl Outbound, now: u64) -> bool {
+    fn send_cnp(&mut self, host: &mut impl Outbound, now: Instant) -> bool {
         let mut headers = Headers::new(Opcode::CNP, self.common.parameters.remote_qpn, Psn::new(0));
         headers.bth.becn = true;
         self.cnp_due = self.common.send(host, &headers, Source::Nothing, now).is_err();
@@ -207,19 +254,23 @@ impl QueuePair {
 
     /// What its requests have put on the way to the peer, or asked the peer to send.
     #[inline]
-    pub fn in_flight(&self) -> Load {
-        if self.common.state == QpState::ReadyToSend { self.requester.in_flight() } else { Load::default() }
+    pub fn in_flight(&self) -> InFlight {
+        if self.common.state == QpState::ReadyToSend {
+            self.requester.in_flight()
+        } else {
+            InFlight::default()
+        }
     }
 
     /// When to call [`Self::expire`].
     #[inline(always)]
-    pub fn deadline(&self) -> u64 {
-        let paced = if self.paced { self.common.pacer.ready_at() } else { NEVER };
+    pub fn deadline(&self) -> Instant {
+        let paced = if self.paced { self.common.pacer.ready_at() } else { Instant::NEVER };
         self.requester.deadline(&self.common).min(self.responder.deadline()).min(paced)
     }
 
     /// Acts on the deadlines that have passed. Calling it early does no harm.
-    pub fn expire(&mut self, host: &mut impl Queues, now: u64) {
+    pub fn expire(&mut self, host: &mut impl Queues, now: Instant) {
         self.paced &= self.common.pacer.ready_at() > now;
         self.responder.expire(now);
         self.requester.expire(&mut self.common, host, now);

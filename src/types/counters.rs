@@ -25,7 +25,7 @@ macro_rules! counters {
 }
 
 counters! {
-    /// Packets handed to the link.
+    /// Packets handed to the link. A channel's frame counts as the packets that it stands for.
     packets_sent,
     /// Payload bytes in them.
     bytes_sent,
@@ -33,7 +33,7 @@ counters! {
     packets_received,
     /// Payload bytes in them.
     bytes_received,
-    /// Request packets sent again.
+    /// Request packets, or datagrams of a channel, sent again.
     retransmissions,
     /// Silences that were probed before the timeout.
     probes,
@@ -59,7 +59,7 @@ counters! {
     dropped_out_of_sequence,
     /// Packets dropped because they do not parse, or do not suit their queue pair.
     dropped_malformed,
-    /// Packets dropped for a wrong ICRC.
+    /// Packets dropped for a wrong ICRC, or datagrams of a channel for a wrong check.
     dropped_bad_icrc,
     /// Packets dropped because their queue pair does not exist or is not ready.
     dropped_unknown_qp,

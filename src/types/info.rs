@@ -36,6 +36,28 @@ pub enum LinkLayer {
     SharedMemory = 5,
 }
 
+/// How a queue pair's messages reach its peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Wire {
+    /// Standard packets, which any RDMA stack speaks.
+    Roce = 1,
+    /// The stream of frames between two adverb devices.
+    Channel = 2,
+    /// Rings in shared memory.
+    Shm = 3,
+}
+
+impl fmt::Display for Wire {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Roce => "roce",
+            Self::Channel => "channel",
+            Self::Shm => "shm",
+        })
+    }
+}
+
 bitflags::bitflags! {
     /// What a device offers beyond SEND, WRITE and READ on RC queue pairs.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -43,5 +43,7 @@ pub use attributes::{Access, CqConfig, QpAttributes, QpConfig, QpState, QpType, 
 pub use completion::{Completion, CompletionFlags, CompletionKind, Event, EventKind, Status};
 pub use connection::{ConnectConfig, ConnectionEvent, ListenConfig, Offer};
 pub use counters::Counters;
-pub use info::{Capabilities, DeviceInfo, DeviceKind, GidEntry, Limits, LinkLayer, ListedDevice, Obstacle};
+pub use info::{
+    Capabilities, DeviceInfo, DeviceKind, GidEntry, Limits, LinkLayer, ListedDevice, Obstacle, Wire,
+};
 pub use request::{Op, RecvRequest, SendFlags, SendRequest, Sge};

@@ -10,6 +10,8 @@ mod headers;
 pub mod icrc;
 pub mod ip;
 mod opcode;
+#[doc(hidden)]
+pub mod ports;
 mod psn;
 
 pub use headers::{Aeth, Bth, Deth, Headers, Malformed, Nak, Packet, Reth, Syndrome};

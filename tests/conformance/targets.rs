@@ -49,6 +49,9 @@ impl Target {
         }
         all.extend(Self::on_veth("udp-veth", 1500, ["udp:v0", "udp:v0,gso=off"]));
         all.extend(Self::on_veth("xdp", 9000, ["xdp:v0"; 2]));
+        all.push(Self::parse("udp-roce", "udp:127.0.0.1,wire=roce"));
+        all.extend(Self::on_veth("udp-veth-roce", 1500, ["udp:v0,wire=roce", "udp:v0,gso=off"]));
+        all.extend(Self::on_veth("xdp-roce", 9000, ["xdp:v0,wire=roce"; 2]));
         all.push(Self::parse("shm", &format!("shm:conformance-{}", std::process::id())));
         all
     }

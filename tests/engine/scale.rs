@@ -19,6 +19,8 @@ fn ten_thousand_idle_queue_pairs_take_at_most_2_kib_each() {
         config
     };
     let config = with_depth(1);
+    // The first connection reserves what all of a device's channels share.
+    let _first = connect(&hosts);
     let mut pairs: Vec<[QueuePair; 2]> = Vec::with_capacity(PAIRS);
     let (_, bytes) = heap::measure(|| {
         for _ in 0..PAIRS {

@@ -31,7 +31,13 @@ fn a_listener_keeps_only_its_backlog_and_then_serves_an_honest_peer() {
     let (to, socket) =
         (SocketAddr::new(device.info().gid.ip(), 4791), UdpSocket::bind("127.0.0.2:0").unwrap());
     let mut forger = Manager::new(socket.local_addr().unwrap(), Box::new(|| 1));
-    forger.connect(0, listener.local_addr(), &Offer::default(), &[], &ConnectConfig::default());
+    forger.connect(
+        adverb::time::Instant::ZERO,
+        listener.local_addr(),
+        &Offer::default(),
+        &[],
+        &ConnectConfig::default(),
+    );
     let (_, mut mad) = forger.poll_transmit().unwrap();
 
     let deadline = Instant::now() + PATIENCE;

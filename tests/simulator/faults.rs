@@ -2,20 +2,22 @@
 
 use std::collections::HashSet;
 
-use adverb::transport::Load;
+use adverb::transport::InFlight;
 use adverb::transport::host::{Receive, Work};
+use adverb::wire::channel::HELLO;
 use adverb::wire::{Headers, Opcode, Syndrome};
-use adverb::{Completion, CompletionKind, Counters, Op, SendFlags, Status};
+use adverb::{Completion, CompletionKind, Counters, Op, SendFlags, Status, Wire};
 use fastrand::Rng;
 
-use crate::network::{MICROSECOND, MILLISECOND, Medium, Network, Packet};
-use crate::node::{Node, RKEY, parameters};
+use crate::link::Packet;
+use crate::network::{MICROSECOND, MILLISECOND, Medium, Network, SECOND, node_at};
+use crate::node::{KEY, Setup};
 
 const REQUESTS: usize = 120;
 /// Each node's memory has the word that atomics change, then a slot that the peer's WRITEs and READs share, and then
 /// for each request a local buffer and one for the peer's request to land in.
 const SHARED: usize = 8;
-const CAPACITY: Load = Load { packets: 256, bytes: 128 * 1024 };
+const CAPACITY: InFlight = InFlight { packets: 256, bytes: 128 * 1024 };
 
 /// Each rate is a share of the packets.
 #[derive(Clone)]
@@ -27,6 +29,7 @@ struct Faults {
     corruption: f64,
     /// Nothing gets through from then on.
     cut_at: u64,
+    no_hellos_until: u64,
     /// The sender and PSN of each SEND or WRITE packet.
     delivered: HashSet<(usize, u32)>,
 }
@@ -40,13 +43,14 @@ impl Faults {
             reordering,
             corruption,
             cut_at: u64::MAX,
+            no_hellos_until: 0,
             delivered: HashSet::new(),
         }
     }
 
     /// Soft-RoCE would complete a READ or an atomic with no data at an ACK that names it.
     fn check_that_acks_name_sends_and_writes(&mut self, from: usize, bytes: &[u8]) {
-        let (Headers { bth, aeth, .. }, _) = Headers::parse(bytes, bytes.len()).unwrap();
+        let Ok((Headers { bth, aeth, .. }, _)) = Headers::parse(bytes, bytes.len()) else { return };
         if bth.opcode == Opcode::ACKNOWLEDGE && matches!(aeth.syndrome, Syndrome::Ack(_)) {
             assert!(self.delivered.contains(&(from ^ 1, bth.psn.get())), "an ACK names a READ or an atomic");
         } else if bth.opcode.has_payload() && !bth.opcode.is_response() {
@@ -56,9 +60,10 @@ impl Faults {
 }
 
 impl Medium for Faults {
-    fn carry(&mut self, from: usize, packet: Packet, now: u64) -> Vec<(u64, Packet)> {
-        self.check_that_acks_name_sends_and_writes(from, &packet.bytes);
+    fn carry(&mut self, packet: Packet, now: u64) -> Vec<(u64, Packet)> {
+        self.check_that_acks_name_sends_and_writes(node_at(packet.from), &packet.bytes);
         let random = &mut self.random;
+        let now = if packet.bytes[0] == HELLO { now.max(self.no_hellos_until) } else { now };
         let lost = random.f64() < self.loss || now >= self.cut_at;
         let copies = usize::from(!lost) + usize::from(!lost && random.f64() < self.duplication);
         let each = |mut packet: Packet| {
@@ -120,7 +125,7 @@ fn script(random: &mut Rng, mtu: u32, slot: usize, local: &mut [u8], remote: &mu
         remote[..8].copy_from_slice(&word.to_ne_bytes());
 
         let immediate = if op.has_immediate() { random.u32(..) } else { 0 };
-        let (remote_address, remote_key) = (target as u64, RKEY);
+        let (remote_address, remote_key) = (target as u64, KEY);
         let work = Work {
             id,
             op,
@@ -147,48 +152,63 @@ fn is_arrival(completion: &Completion) -> bool {
     matches!(completion.kind, CompletionKind::RECV | CompletionKind::RECV_WRITE)
 }
 
-/// Both sides run a script at once. Returns the sum of their counters.
-fn converse(seed: u64, rates: [f64; 4]) -> Counters {
+/// What is done to the two sides besides the faults of the network.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wiring {
+    Steady(Wire),
+    /// They start on RoCEv2 for want of hellos, and their channel is closed under them again and again.
+    Changing,
+}
+
+/// Both sides run a script at once. Returns the sum of their counters, and how many packets they sent.
+fn converse(seed: u64, wiring: Wiring, rates: [f64; 4]) -> (Counters, u64) {
     let mut random = Rng::with_seed(seed);
-    let mtu = 256 << random.u32(0..5);
+    let wire = if let Wiring::Steady(wire) = wiring { wire } else { Wire::Channel };
+    let mut setup = Setup { mtu: 256 << random.u32(0..5), capacity: CAPACITY, ..Setup::new(wire) };
+    (setup.datagram, setup.config.read_depth) = (random.u16(300..9000), random.u8(1..=16));
     // Now and then a READ is longer than one request may ask for.
-    let slot = if seed.is_multiple_of(16) { 150_000 } else { 6 * mtu as usize };
+    let slot = if seed.is_multiple_of(16) { 150_000 } else { 6 * setup.mtu as usize };
     let mut expected = [(); 2].map(|()| vec![0; SHARED + (1 + 2 * REQUESTS) * slot]);
     expected.iter_mut().for_each(|memory| random.fill(memory));
-    // The PSNs wrap during the run.
-    let psns = [(); 2].map(|()| (1 << 24) - random.u32(1..100));
-    let mut parameters = parameters(mtu, CAPACITY);
-    parameters.initiator_depth = random.u8(1..=16);
-    parameters.responder_depth = parameters.initiator_depth;
-    let nodes = [0, 1].map(|side| Node::new(parameters, expected[side].clone(), psns[side], psns[1 - side]));
+    let mut network = Network::new(Faults::new(seed, rates), seed);
+    network.reaction = random.u64(..20 * MICROSECOND);
+    if wiring == Wiring::Changing {
+        network.medium.no_hellos_until = network.now + random.u64(10 * MILLISECOND..11 * MILLISECOND);
+    }
+    let nodes = [0, 1].map(|side| network.add(setup, expected[side].clone()));
+    network.connect(nodes);
     let [left, right] = &mut expected;
-    let scripts = [script(&mut random, mtu, slot, left, right), script(&mut random, mtu, slot, right, left)];
+    let scripts = [
+        script(&mut random, setup.mtu, slot, left, right),
+        script(&mut random, setup.mtu, slot, right, left),
+    ];
 
     // Requests and receives trickle in, so that queues run dry and receivers are not ready.
-    let mut network = Network::new(nodes.into(), Faults::new(seed, rates), 10.0);
     let mut sends = [0, 1].map(|side| scripts[side].sends.iter().copied());
     let mut receives = [1, 0].map(|side| scripts[side].receives.iter().copied());
-    let (mut post_at, give_up) = ([0; 2], network.now + 20_000 * MILLISECOND);
-    while network.step(|side, node, now| {
-        if now >= post_at[side] {
-            node.host.sends.extend(sends[side].by_ref().take(random.usize(..20)));
-            node.host.receives.extend(receives[side].by_ref().take(random.usize(..8)));
-            post_at[side] = now + random.u64(1..200) * MICROSECOND;
-        }
-    }) {
+    let (mut seen, give_up) = ([vec![], vec![]], network.now + 20 * SECOND);
+    let due = [0, 1].map(|side| scripts[side].completions.len() + scripts[1 - side].arrivals.len());
+    while seen[0].len() < due[0] || seen[1].len() < due[1] {
         assert!(network.now < give_up, "seed {seed} never ends");
-        for side in (0..2).filter(|&side| sends[side].len() + receives[side].len() > 0) {
-            network.wake(side, post_at[side].max(network.now));
+        let side = random.usize(..2);
+        let node = &mut network.nodes[side];
+        sends[side].by_ref().take(random.usize(..20)).for_each(|(work, buffer)| node.post(0, work, buffer));
+        receives[side]
+            .by_ref()
+            .take(random.usize(..8))
+            .for_each(|(receive, at)| node.post_receive(0, receive, at));
+        if wiring == Wiring::Changing && random.u8(..16) == 0 {
+            node.engine.finish_closing();
         }
+        network.run(random.u64(1..100) * MICROSECOND, |side, node, _| seen[side].extend(node.completions()));
     }
+    // Nothing more may come of the packets that are still on their way.
+    network.run(10 * MILLISECOND, |side, node, _| seen[side].extend(node.completions()));
 
-    let mut total = Counters::default();
     for (side, node) in network.nodes.iter_mut().enumerate() {
-        let (arrivals, completions): (Vec<Completion>, Vec<_>) =
-            node.host.completions.drain(..).partition(is_arrival);
-        let failure =
-            arrivals.iter().chain(&completions).find(|completion| completion.status != Status::SUCCESS);
-        assert_eq!((failure, &node.host.events), (None, &vec![]), "seed {seed}");
+        let failure = seen[side].iter().find(|completion| completion.status != Status::SUCCESS);
+        assert_eq!((failure, node.events()), (None, vec![]), "seed {seed}");
+        let (arrivals, completions): (Vec<Completion>, Vec<_>) = seen[side].drain(..).partition(is_arrival);
         assert_eq!(
             completions.iter().map(|c| c.id).collect::<Vec<_>>(),
             scripts[side].completions,
@@ -196,78 +216,100 @@ fn converse(seed: u64, rates: [f64; 4]) -> Counters {
         );
         let arrivals: Vec<_> = arrivals.iter().map(|c| (c.id, c.length, c.immediate)).collect();
         assert_eq!(arrivals, scripts[1 - side].arrivals, "seed {seed}");
-        assert!(node.host.memory == expected[side], "seed {seed}: wrong bytes");
-        total += node.transport.counters();
+        assert!(node.memory() == expected[side], "seed {seed}: wrong bytes");
     }
-    total
+    (network.counters(), network.packets)
 }
 
 /// `ADVERB_SEEDS` sets how many seeds each test tries.
-fn converse_often(rates: [f64; 4]) -> Counters {
-    let seeds = std::env::var("ADVERB_SEEDS").map_or(40, |seeds| seeds.parse().unwrap());
+fn converse_often(wiring: Wiring, rates: [f64; 4]) -> Counters {
+    let seeds = std::env::var("ADVERB_SEEDS").map_or(30, |seeds| seeds.parse().unwrap());
     let mut total = Counters::default();
-    (0..seeds).for_each(|seed| total += &converse(seed, rates));
+    (0..seeds).for_each(|seed| total += &converse(seed, wiring, rates).0);
     total
 }
 
+/// On RoCEv2, and on the channel.
+fn on_both_wires(rates: [f64; 4]) -> [Counters; 2] {
+    [Wire::Roce, Wire::Channel].map(|wire| converse_often(Wiring::Steady(wire), rates))
+}
+
 #[test]
-fn a_perfect_network_needs_no_nak_and_few_acks() {
-    let counters = converse_often([0.0; 4]);
-    assert_eq!((counters.naks_sent, counters.timeouts, counters.duplicates), (0, 0, 0));
-    assert!(counters.rnr_naks_sent > 0);
+fn a_perfect_network_needs_no_nak() {
+    for counters in on_both_wires([0.0; 4]) {
+        assert_eq!((counters.naks_sent, counters.timeouts, counters.duplicates), (0, 0, 0));
+        assert!(counters.rnr_naks_sent > 0);
+    }
 }
 
 #[test]
 fn loss_is_repaired_without_a_timeout() {
-    let counters = converse_often([0.03, 0.0, 0.0, 0.0]);
-    assert!(counters.naks_sent > 0 && counters.probes > 0);
-    assert_eq!(counters.timeouts, 0);
+    let [roce, channel] = on_both_wires([0.03, 0.0, 0.0, 0.0]);
+    assert!(roce.naks_sent > 0 && roce.probes > 0 && channel.probes > 0);
+    assert_eq!((roce.timeouts, channel.timeouts, channel.naks_sent), (0, 0, 0));
 }
 
 #[test]
 fn duplicates_are_executed_once() {
-    assert!(converse_often([0.0, 0.2, 0.0, 0.0]).duplicates > 0);
+    assert!(on_both_wires([0.0, 0.2, 0.0, 0.0]).iter().all(|counters| counters.duplicates > 0));
 }
 
 #[test]
 fn reordering_changes_nothing() {
-    assert!(converse_often([0.0, 0.0, 0.1, 0.0]).naks_sent > 0);
+    let [roce, channel] = on_both_wires([0.0, 0.0, 0.1, 0.0]);
+    assert!(roce.naks_sent > 0 && channel.naks_sent == 0);
 }
 
 #[test]
 fn corruption_is_caught() {
-    assert!(converse_often([0.0, 0.0, 0.0, 0.05]).dropped_bad_icrc > 0);
+    assert!(on_both_wires([0.0, 0.0, 0.0, 0.05]).iter().all(|counters| counters.dropped_bad_icrc > 0));
 }
 
+#[test]
+fn a_change_of_wire_loses_and_repeats_nothing() {
+    assert!(converse_often(Wiring::Changing, [0.0; 4]).duplicates > 0);
+    assert!(converse_often(Wiring::Changing, [0.03, 0.03, 0.03, 0.01]).duplicates > 0);
+}
+
+/// `ADVERB_PACKETS` sets how many, for each wire.
 #[test]
 fn all_faults_at_once() {
-    assert!(converse_often([0.15, 0.15, 0.15, 0.05]).retransmissions > 0);
-}
-
-/// Posts ten signalled SENDs of 10,000 bytes, and returns their statuses and the time until all is quiet.
-fn send_ten(mut network: Network<Faults>, receives: usize) -> (Vec<Status>, usize, u64) {
-    let work = Work { op: Op::SEND, flags: SendFlags::SIGNALED, length: 10_000, ..Work::default() };
-    network.nodes[0].host.sends.extend([(work, 0); 10]);
-    network.nodes[1].host.receives.extend(vec![(Receive { id: 0, capacity: 10_000 }, 0); receives]);
-    let (start, mut end) = (network.now, 0);
-    while network.step(|_, _, _| {}) {
-        end = if network.nodes[0].host.sends.is_empty() { end } else { network.now };
+    let wanted: u64 = std::env::var("ADVERB_PACKETS").map_or(100_000, |packets| packets.parse().unwrap());
+    for wire in [Wire::Roce, Wire::Channel] {
+        let (mut packets, mut seed) = (0, 0);
+        while packets < wanted {
+            let (counters, sent) = converse(seed, Wiring::Steady(wire), [0.15, 0.15, 0.15, 0.05]);
+            assert!(counters.retransmissions > 0);
+            (packets, seed) = (packets + sent, seed + 1);
+        }
+        println!("simulated, {wire}: {packets} packets in {seed} conversations");
     }
-    let statuses = network.nodes[0].host.completions.iter().map(|completion| completion.status).collect();
-    (statuses, network.nodes[1].host.completions.len(), end - start)
 }
 
-fn quiet_network(rnr_retry: u8) -> Network<Faults> {
-    let parameters = adverb::transport::Parameters { rnr_retry, ..parameters(1024, CAPACITY) };
-    let nodes = [(); 2].map(|()| Node::new(parameters, vec![0; 10_000], 0, 0));
-    Network::new(nodes.into(), Faults::new(0, [0.0; 4]), 10.0)
+/// Posts ten signalled SENDs of 10,000 bytes. Returns their statuses, how many arrived, and when the last ended.
+fn send_ten(wire: Wire, rnr_retry: u8, receives: usize, cut_after: u64) -> (Vec<Status>, usize, u64) {
+    let (mut network, mut setup) = (Network::new(Faults::new(0, [0.0; 4]), 0), Setup::new(wire));
+    setup.config.rnr_retry = rnr_retry;
+    let nodes = [(); 2].map(|()| network.add(setup, vec![0; 10_000]));
+    network.connect(nodes);
+    network.medium.cut_at = network.now + cut_after;
+    let work = Work { op: Op::SEND, flags: SendFlags::SIGNALED, length: 10_000, ..Work::default() };
+    (0..10).for_each(|_| network.nodes[0].post(0, work, 0));
+    (0..receives).for_each(|_| network.nodes[1].post_receive(0, Receive { id: 0, capacity: 10_000 }, 0));
+    let (start, mut end, mut statuses) = (network.now, 0, [vec![], vec![]]);
+    network.run(5 * SECOND, |side, node, now| {
+        for completion in node.completions() {
+            statuses[side].push(completion.status);
+            end = now;
+        }
+    });
+    let [sent, arrived] = statuses;
+    (sent, arrived.len(), end - start)
 }
 
 #[test]
-fn a_dead_peer_fails_one_request_in_the_retry_time_and_flushes_the_rest() {
-    let mut network = quiet_network(7);
-    network.medium.cut_at = network.now + 40 * MICROSECOND;
-    let (statuses, arrived, time) = send_ten(network, 10);
+fn a_dead_roce_peer_fails_one_request_in_the_retry_time_and_flushes_the_rest() {
+    let (statuses, arrived, time) = send_ten(Wire::Roce, 7, 10, 40 * MICROSECOND);
     let succeeded = statuses.iter().take_while(|&&status| status == Status::SUCCESS).count();
     assert!((1..=arrived).contains(&succeeded));
     assert_eq!(statuses[succeeded], Status::RETRY_EXCEEDED);
@@ -278,7 +320,9 @@ fn a_dead_peer_fails_one_request_in_the_retry_time_and_flushes_the_rest() {
 
 #[test]
 fn a_missing_receive_uses_up_the_rnr_retries() {
-    let (statuses, arrived, _) = send_ten(quiet_network(3), 8);
-    assert_eq!(statuses[7..], [Status::SUCCESS, Status::RNR_RETRY_EXCEEDED, Status::FLUSHED]);
-    assert_eq!(arrived, 8);
+    for wire in [Wire::Roce, Wire::Channel] {
+        let (statuses, arrived, _) = send_ten(wire, 3, 8, 10 * SECOND);
+        assert_eq!(statuses[7..], [Status::SUCCESS, Status::RNR_RETRY_EXCEEDED, Status::FLUSHED]);
+        assert_eq!(arrived, 8);
+    }
 }

@@ -1,31 +1,30 @@
-//! Many senders into one switch port that marks with ECN.
+//! Many senders into one switch port, which may mark with ECN. Packets are 4 KiB long.
 //!
 //! With `ADVERB_PLOTS=DIR` the tests also draw their runs there.
 
-use adverb::transport::Load;
-use adverb::transport::host::Work;
-use adverb::{Op, SendFlags, Status};
+use adverb::{Status, Wire};
 use fastrand::Rng;
 
-use crate::network::{FRAMING, MICROSECOND, MILLISECOND, Medium, Network, Packet};
-use crate::node::{Node, RKEY, parameters};
+use crate::link::{FRAMING, Packet};
+use crate::network::{BYTES_PER_NS, MICROSECOND, MILLISECOND, Medium, Network, node_at};
+use crate::node::Setup;
+use crate::paths::{MESSAGE, write};
 use crate::plot::{self, Sample};
+use crate::snapshot;
 
-const GBIT_PER_S: f64 = 10.0;
-const BYTES_PER_NS: f64 = GBIT_PER_S / 8.0;
 const DELAY: u64 = 10 * MICROSECOND;
 const BUFFER: f64 = 2e6;
 /// The share of packets that are marked rises from none to `MOST_MARKED` between these depths, and is all beyond.
 const MARKING: std::ops::Range<f64> = 100e3..800e3;
 const MOST_MARKED: f64 = 0.2;
-const MESSAGE: u32 = 64 * 1024;
 const SETTLING: u64 = 100 * MILLISECOND;
 const DURATION: u64 = 400 * MILLISECOND;
 const SAMPLE: u64 = 4 * MILLISECOND;
 
-/// The even nodes share one port toward the odd ones. The way back is free.
+/// The first nodes share one port toward the others. The way back is free.
 struct Switch {
     random: Rng,
+    senders: usize,
     marks: bool,
     free_at: u64,
     drops: u64,
@@ -38,8 +37,8 @@ impl Switch {
 }
 
 impl Medium for Switch {
-    fn carry(&mut self, from: usize, mut packet: Packet, now: u64) -> Vec<(u64, Packet)> {
-        if from % 2 == 1 {
+    fn carry(&mut self, mut packet: Packet, now: u64) -> Vec<(u64, Packet)> {
+        if node_at(packet.from) >= self.senders {
             return vec![(now + DELAY, packet)];
         }
         let (depth, size) = (self.depth(now), (packet.bytes.len() + FRAMING) as f64);
@@ -64,33 +63,30 @@ struct Outcome {
     mean_queue_kb: f64,
 }
 
-fn incast(senders: usize, marks: bool) -> (Outcome, Vec<Sample>) {
-    // What a `udp` device takes its peer to hold.
-    let parameters = parameters(4096, Load { packets: 3276, bytes: 1 << 20 });
-    let nodes = (0..2 * senders).map(|_| Node::new(parameters, vec![0; MESSAGE as usize], 0, 0)).collect();
-    let switch = Switch { random: Rng::with_seed(senders as u64), marks, free_at: 0, drops: 0 };
-    let mut network = Network::new(nodes, switch, GBIT_PER_S);
-    let work = Work {
-        op: Op::WRITE,
-        flags: SendFlags::SIGNALED,
-        length: MESSAGE,
-        remote_key: RKEY,
-        ..Work::default()
-    };
+/// With `one_receiver`, its grants hold the senders back too. Otherwise only the switch tells them anything.
+fn incast(senders: usize, wire: Wire, marks: bool, one_receiver: bool) -> (Outcome, Vec<Sample>) {
+    let setup = Setup { mtu: 4096, datagram: 4132, ..Setup::new(wire) };
+    let switch = Switch { random: Rng::with_seed(senders as u64), senders, marks, free_at: 0, drops: 0 };
+    let mut network = Network::new(switch, 1);
+    for _ in 0..senders + if one_receiver { 1 } else { senders } {
+        network.add(setup, vec![0; MESSAGE as usize]);
+    }
+    for sender in 0..senders {
+        network.connect([sender, senders + if one_receiver { 0 } else { sender }]);
+        (0..32).for_each(|_| network.nodes[sender].post(0, write(0, MESSAGE), 0));
+    }
 
-    let (start, mut trace) = (network.now, Vec::new());
+    let mut trace = Vec::new();
     let (mut settled, mut early_drops, mut queue_sum) = (vec![0.0; senders], 0, 0.0);
     for end in (SAMPLE..=DURATION).step_by(SAMPLE as usize) {
         let mut bytes = vec![0.0; senders];
-        while network.now < start + end {
-            network.step(|index, node, _| {
-                for completion in node.host.completions.drain(..) {
-                    assert_eq!(completion.status, Status::SUCCESS);
-                    bytes[index / 2] += f64::from(MESSAGE);
-                }
-                node.host.sends.resize(if index % 2 == 0 { 32 } else { 0 }, (work, 0));
-            });
-        }
+        network.run(SAMPLE, |index, node, _| {
+            for completion in node.completions() {
+                assert_eq!(completion.status, Status::SUCCESS);
+                bytes[index] += f64::from(MESSAGE);
+                node.post(0, write(0, MESSAGE), 0);
+            }
+        });
         let (rate, queue) =
             (8.0 * bytes.iter().sum::<f64>() / SAMPLE as f64, network.medium.depth(network.now) / 1e3);
         trace.push([(end / MILLISECOND) as f64, rate, queue]);
@@ -109,28 +105,43 @@ fn incast(senders: usize, marks: bool) -> (Outcome, Vec<Sample>) {
         drops: network.medium.drops - early_drops,
         mean_queue_kb: queue_sum / (time / SAMPLE) as f64,
     };
-    println!("simulated, {senders} senders, marking {marks}: {outcome:.3?}");
     (outcome, trace)
 }
 
-fn check(senders: usize) {
-    let [(marked, with), (unmarked, without)] = [true, false].map(|marks| incast(senders, marks));
-    if let Some(folder) = std::env::var_os("ADVERB_PLOTS") {
+fn check(senders: usize, wire: Wire) -> [Outcome; 2] {
+    let [(marked, with), (unmarked, without)] =
+        [true, false].map(|marks| incast(senders, wire, marks, false));
+    if let Some(folder) = std::env::var_os("ADVERB_PLOTS").filter(|_| wire == Wire::Roce) {
         let path = std::path::Path::new(&folder).join(format!("incast-{senders}.svg"));
         plot::draw(&path, &format!("{senders} senders into one 10 Gbit/s port (simulated)"), &with, &without)
             .unwrap();
     }
+    snapshot::check(
+        &format!("incast-{senders}-{wire}"),
+        &format!("marks: {marked:.3?}\ndrops alone: {unmarked:.3?}\n"),
+    );
     assert!(marked.goodput >= 0.9 && marked.fairness >= 0.95 && marked.drops == 0, "{marked:?}");
-    // The same load overflows the port when nothing tells the senders of the queue.
-    assert!(unmarked.drops > 0 && unmarked.mean_queue_kb > marked.mean_queue_kb, "{unmarked:?}");
+    [marked, unmarked]
 }
 
 #[test]
-fn eight_senders_fill_the_link_fairly_without_a_drop() {
-    check(8);
+fn marks_let_roce_fill_the_link_fairly_without_a_drop() {
+    for [marked, unmarked] in [8, 64].map(|senders| check(senders, Wire::Roce)) {
+        // The same load overflows the port when nothing tells the senders of the queue.
+        assert!(unmarked.drops > 0 && unmarked.mean_queue_kb > marked.mean_queue_kb, "{unmarked:?}");
+    }
 }
 
 #[test]
-fn sixty_four_senders_fill_the_link_fairly_without_a_drop() {
-    check(64);
+fn channels_fill_the_link_fairly_with_marks_or_without() {
+    for [_, unmarked] in [8, 64].map(|senders| check(senders, Wire::Channel)) {
+        assert!(unmarked.goodput >= 0.9 && unmarked.fairness >= 0.99, "{unmarked:?}");
+    }
+}
+
+#[test]
+fn one_receiver_shares_its_buffer_among_sixty_four() {
+    let (outcome, _) = incast(64, Wire::Channel, false, true);
+    snapshot::check("incast-one-receiver", &format!("{outcome:.3?}\n"));
+    assert!(outcome.goodput >= 0.9 && outcome.fairness >= 0.99 && outcome.drops == 0, "{outcome:?}");
 }

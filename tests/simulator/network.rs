@@ -1,120 +1,194 @@
-//! Nodes in pairs, joined by a medium, on a clock that jumps from event to event.
+//! Nodes joined by a medium, on a clock that jumps from event to event.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use adverb::transport::NEVER;
+use adverb::Counters;
+use adverb::wire::ROCE_PORT;
+use fastrand::Rng;
 
-use crate::node::Node;
+use crate::link::{Clock, Nic, Packet};
+use crate::node::{Node, Setup};
 
 pub const MICROSECOND: u64 = 1_000;
 pub const MILLISECOND: u64 = 1_000_000;
-/// Ethernet with its preamble and gap, IPv4 and UDP.
-pub const FRAMING: usize = 66;
-/// A node's NIC takes this many packets at a time.
-const NIC_QUEUE: usize = 4;
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Packet {
-    pub bytes: Vec<u8>,
-    pub congested: bool,
-}
+pub const SECOND: u64 = 1_000_000_000;
+pub const GBIT_PER_S: f64 = 10.0;
+pub const BYTES_PER_NS: f64 = GBIT_PER_S / 8.0;
+const NEVER: u64 = u64::MAX;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub enum Event {
-    /// A packet reaches the medium from this node.
-    Enters(usize, Packet),
-    /// A packet reaches this node.
-    Arrives(usize, Packet),
-    Timer(usize),
+enum Event {
+    Enters(Packet),
+    Arrives(Packet),
+    Wakes(usize),
 }
 
 /// What lies between the nodes. For each packet it says when each copy of it comes out.
 pub trait Medium {
-    fn carry(&mut self, from: usize, packet: Packet, now: u64) -> Vec<(u64, Packet)>;
+    fn carry(&mut self, packet: Packet, now: u64) -> Vec<(u64, Packet)>;
 }
 
-struct Port {
-    free_at: u64,
-    timer: u64,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Life {
+    Running,
+    /// Packets wait for it.
+    Stopped,
+    /// Its host refuses them.
+    Killed,
 }
 
-/// Node `2n` is connected to node `2n + 1`.
+pub fn address(node: usize) -> SocketAddr {
+    (Ipv4Addr::from_bits(0x0a00_0001 + node as u32), ROCE_PORT).into()
+}
+
+pub fn node_at(address: SocketAddr) -> usize {
+    let IpAddr::V4(ip) = address.ip() else { unreachable!() };
+    (ip.to_bits() - 0x0a00_0001) as usize
+}
+
 pub struct Network<M> {
     pub nodes: Vec<Node>,
+    pub lives: Vec<Life>,
     pub medium: M,
     pub now: u64,
-    bytes_per_ns: f64,
-    ports: Vec<Port>,
+    /// A node looks at its NIC this long after a packet comes, and so finds several.
+    pub reaction: u64,
+    clock: Arc<AtomicU64>,
+    random: Rng,
+    wake_at: Vec<u64>,
     /// The second number keeps events of one instant in order.
     events: BinaryHeap<Reverse<(u64, u64, Event)>>,
     scheduled: u64,
+    /// Packets that have entered the medium.
+    pub packets: u64,
 }
 
 impl<M: Medium> Network<M> {
-    pub fn new(nodes: Vec<Node>, medium: M, gbit_per_s: f64) -> Self {
-        let ports = nodes.iter().map(|_| Port { free_at: 0, timer: NEVER }).collect();
-        let (now, bytes_per_ns) = (1 << 40, gbit_per_s / 8.0);
-        let mut network =
-            Self { nodes, medium, now, bytes_per_ns, ports, events: BinaryHeap::new(), scheduled: 0 };
-        (0..network.nodes.len()).for_each(|node| network.wake(node, now));
-        network
+    pub fn new(medium: M, seed: u64) -> Self {
+        Self {
+            nodes: Vec::new(),
+            lives: Vec::new(),
+            medium,
+            now: 1 << 40,
+            reaction: 2 * MICROSECOND,
+            clock: Arc::new(AtomicU64::new(1 << 40)),
+            random: Rng::with_seed(seed),
+            wake_at: Vec::new(),
+            events: BinaryHeap::new(),
+            scheduled: 0,
+            packets: 0,
+        }
+    }
+
+    /// A node for the address of `index`.
+    pub fn build(&mut self, index: usize, setup: Setup, memory: Vec<u8>) -> Node {
+        let nic = Nic {
+            local: address(index),
+            clock: self.clock.clone(),
+            bytes_per_ns: BYTES_PER_NS,
+            free_at: 0,
+            outbox: Vec::new(),
+            inbox: [].into(),
+            counters: Counters::default(),
+        };
+        Node::new(nic, Clock(self.clock.clone(), self.random.fork()), setup, memory)
+    }
+
+    pub fn add(&mut self, setup: Setup, memory: Vec<u8>) -> usize {
+        let node = self.build(self.nodes.len(), setup, memory);
+        self.nodes.push(node);
+        self.lives.push(Life::Running);
+        self.wake_at.push(NEVER);
+        self.nodes.len() - 1
+    }
+
+    /// Connects a new queue pair on each of two nodes, and returns their places there. Their PSNs soon wrap.
+    pub fn connect(&mut self, nodes: [usize; 2]) -> [usize; 2] {
+        let pairs = nodes.map(|node| self.nodes[node].create());
+        let psns = nodes.map(|_| (1 << 24) - self.random.u32(1..100));
+        for (side, other) in [(0, 1), (1, 0)] {
+            let psns = [psns[side], psns[other]];
+            self.nodes[nodes[side]].connect(pairs[side].0, address(nodes[other]), pairs[other].1, psns);
+            self.wake(nodes[side], self.now);
+        }
+        pairs.map(|pair| pair.0)
     }
 
     fn schedule(&mut self, at: u64, event: Event) {
         self.scheduled += 1;
-        self.events.push(Reverse((at, self.scheduled, event)));
+        self.events.push(Reverse((at.max(self.now), self.scheduled, event)));
     }
 
     /// Makes sure that a node runs by then.
     pub fn wake(&mut self, node: usize, at: u64) {
-        if at < self.ports[node].timer {
-            self.ports[node].timer = at;
-            self.schedule(at, Event::Timer(node));
+        let at = at.max(self.now);
+        if at < self.wake_at[node] {
+            self.wake_at[node] = at;
+            self.schedule(at, Event::Wakes(node));
         }
     }
 
-    /// Goes to the next event. `program` is called for the node that it concerns, before that sends. Returns false
-    /// if nothing will ever happen again.
-    pub fn step(&mut self, mut program: impl FnMut(usize, &mut Node, u64)) -> bool {
-        let Some(Reverse((now, _, event))) = self.events.pop() else { return false };
-        self.now = now;
-        let index = match event {
-            Event::Enters(from, packet) => {
-                for (at, packet) in self.medium.carry(from, packet, now) {
-                    self.schedule(at, Event::Arrives(from ^ 1, packet));
+    /// Lets `time` pass. `program` runs on a node each time that it has polled.
+    pub fn run(&mut self, time: u64, mut program: impl FnMut(usize, &mut Node, u64)) {
+        let end = self.now + time;
+        (0..self.nodes.len()).for_each(|node| self.wake(node, self.now));
+        while self.events.peek().is_some_and(|Reverse((at, ..))| *at <= end) {
+            let Reverse((now, _, event)) = self.events.pop().unwrap();
+            self.now = now;
+            self.clock.store(now, Relaxed);
+            match event {
+                Event::Enters(packet) => {
+                    self.packets += 1;
+                    for (at, packet) in self.medium.carry(packet, now) {
+                        self.schedule(at, Event::Arrives(packet));
+                    }
                 }
-                return true;
+                Event::Arrives(packet) => self.arrive(packet),
+                Event::Wakes(index) if self.wake_at[index] == now => {
+                    self.wake_at[index] = NEVER;
+                    if self.lives[index] == Life::Running {
+                        self.turn(index, &mut program);
+                    }
+                }
+                Event::Wakes(_) => {}
             }
-            Event::Arrives(index, packet) => {
-                self.nodes[index].receive(&packet.bytes, packet.congested, now);
-                index
-            }
-            Event::Timer(index) if self.ports[index].timer == now => {
-                self.ports[index].timer = NEVER;
-                index
-            }
-            Event::Timer(_) => return true,
-        };
-        let node = &mut self.nodes[index];
-        node.host.outbox_room = 0;
-        node.run(now);
-        program(index, node, now);
-        self.transmit(index);
-        true
+        }
+        self.now = end;
+        self.clock.store(end, Relaxed);
     }
 
-    fn transmit(&mut self, index: usize) {
-        let (node, now) = (&mut self.nodes[index], self.now);
-        node.host.outbox_room = if self.ports[index].free_at <= now { NIC_QUEUE } else { 0 };
-        node.run(now);
-        let (deadline, is_full) = (node.transport.deadline(), node.host.outbox_room == 0);
-        for bytes in std::mem::take(&mut node.host.outbox) {
-            let sent = self.ports[index].free_at.max(now)
-                + ((bytes.len() + FRAMING) as f64 / self.bytes_per_ns) as u64;
-            self.ports[index].free_at = sent;
-            self.schedule(sent, Event::Enters(index, Packet { bytes, congested: false }));
+    fn arrive(&mut self, packet: Packet) {
+        let index = node_at(packet.to);
+        if self.lives[index] != Life::Killed {
+            self.nodes[index].engine.link.inbox.push_back(packet);
+            self.wake(index, self.now + self.reaction);
+        } else if !packet.refused {
+            self.schedule(
+                self.now,
+                Event::Enters(Packet { from: packet.to, to: packet.from, refused: true, ..packet }),
+            );
         }
-        self.wake(index, deadline.min(if is_full { self.ports[index].free_at } else { NEVER }).max(now + 1));
+    }
+
+    fn turn(&mut self, index: usize, program: &mut impl FnMut(usize, &mut Node, u64)) {
+        let node = &mut self.nodes[index];
+        node.poll();
+        program(index, node, self.now);
+        node.send();
+        let deadline = node.engine.next_deadline().as_nanos();
+        for (at, packet) in std::mem::take(&mut node.engine.link.outbox) {
+            self.schedule(at, Event::Enters(packet));
+        }
+        self.wake(index, deadline.max(self.now + MICROSECOND));
+    }
+
+    pub fn counters(&mut self) -> Counters {
+        let mut total = Counters::default();
+        self.nodes.iter_mut().for_each(|node| total += &node.engine.counters());
+        total
     }
 }

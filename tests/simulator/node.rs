@@ -1,175 +1,181 @@
-//! One end of a connection: the real transport and wire format, with plain vectors for queues and memory.
+//! One device: the real engine, the program's ends of its rings, and one region.
 
-use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
 
-use adverb::transport::host::{Denied, Inbound, Outbound, Queues, Receive, Sink, Source, Unsent, Work};
-use adverb::transport::{Arrival, Load, Parameters, QueuePair};
-use adverb::wire::icrc::{self, Seed};
-use adverb::wire::{Headers, Psn, Reth};
-use adverb::{Access, Completion, EventKind, QpConfig};
+use adverb::engine::{
+    Acks, Completions, Engine, Flush, Notify, Path, PostedReceive, PostedSend, QueueEnds, ReceiveSource,
+    Receives, Resources, SGE_LEN, Settings, numbering, write_list,
+};
+use adverb::link::{NextHop, Route};
+use adverb::memory::Region;
+use adverb::queue::{Consumer, Producer, ReadySet, ring};
+use adverb::time::Interval;
+use adverb::transport::host::{Receive, Work};
+use adverb::transport::{InFlight, Parameters};
+use adverb::wire::Psn;
+use adverb::{Access, Completion, EventKind, Gid, QpAttributes, QpConfig, QpState, Sge, Wire};
+
+use crate::link::{Clock, Nic};
 
 /// The one region that a node has: all of its memory, from address 0.
-pub const RKEY: u32 = 0x5eed;
+pub const KEY: u32 = 0x5eed;
+const DEPTH: u32 = 256;
 
-pub fn parameters(mtu: u32, capacity: Load) -> Parameters {
-    let config = QpConfig::default();
-    Parameters {
-        qp_type: config.qp_type,
-        qpn: 7,
-        remote_qpn: 7,
-        mtu,
-        qkey: 0,
-        access: config.access,
-        timeout: config.timeout,
-        retry_count: config.retry_count,
-        rnr_retry: config.rnr_retry,
-        min_rnr_timer: config.min_rnr_timer,
-        initiator_depth: config.read_depth,
-        responder_depth: config.read_depth,
-        send_depth: config.send_depth,
-        shares_receives: false,
-        capacity,
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub wire: Wire,
+    pub mtu: u32,
+    /// The longest datagram on its routes.
+    pub datagram: u16,
+    pub capacity: InFlight,
+    pub config: QpConfig,
+}
+
+impl Setup {
+    /// As a `udp` device on an interface with an MTU of 1500.
+    pub fn new(wire: Wire) -> Self {
+        let capacity = InFlight { packets: 3276, bytes: 1 << 20 };
+        Self { wire, mtu: 1024, datagram: 1472, capacity, config: QpConfig::default() }
     }
 }
 
-#[derive(Default)]
-pub struct Host {
-    pub memory: Vec<u8>,
-    /// Each request with the address of its buffer.
-    pub sends: VecDeque<(Work, usize)>,
-    pub receives: VecDeque<(Receive, usize)>,
-    pub completions: VecDeque<Completion>,
-    pub events: Vec<EventKind>,
-    /// Packets that are waiting for the wire, and how many more it takes.
-    pub outbox: Vec<Vec<u8>>,
-    pub outbox_room: usize,
-    first_send: u32,
-    receive_buffer: usize,
-    payload: Vec<u8>,
+struct Nobody;
+
+impl Notify for Nobody {
+    fn raise(&self) {}
+}
+
+struct Pair {
+    qpn: u32,
+    sends: Producer<PostedSend>,
+    receives: Producer<PostedReceive>,
 }
 
 pub struct Node {
-    pub transport: QueuePair,
-    pub host: Host,
+    // Before the memory, so that it goes first.
+    pub engine: Engine<Nic, Clock>,
+    memory: Vec<u8>,
+    pub setup: Setup,
+    ready: ReadySet,
+    completions: Consumer<Completion>,
+    pairs: Vec<Pair>,
 }
 
 impl Node {
-    pub fn new(parameters: Parameters, memory: Vec<u8>, send_psn: u32, recv_psn: u32) -> Self {
-        // Indices wrap too.
-        let first_send = u32::MAX - 20;
-        let mut transport = QueuePair::new(parameters, first_send);
-        transport.start_receiving(Psn::new(recv_psn));
-        transport.start_sending(Psn::new(send_psn));
-        Self { transport, host: Host { memory, first_send, ..Host::default() } }
-    }
-
-    pub fn receive(&mut self, packet: &[u8], congested: bool, now: u64) {
-        if icrc::mismatch(Seed::default(), packet) != Some(0) {
-            self.transport.counters().dropped_bad_icrc += 1;
-            return;
+    pub fn new(nic: Nic, clock: Clock, setup: Setup, mut memory: Vec<u8>) -> Self {
+        let mut resources = Resources::new(Arc::new(Nobody));
+        // SAFETY: the vector never moves its bytes, and outlives the engine.
+        let region = unsafe { Region::new(memory.as_mut_ptr(), memory.len(), 0, 0, Access::all()) };
+        resources.regions.insert(region, || KEY.into()).unwrap();
+        let (producer, completions) = ring(4 * DEPTH, 0).unwrap();
+        resources.add_completion_queue(Completions::new(producer, None, None));
+        let (channels, patience) = (setup.wire == Wire::Channel, Interval::millis(120_000));
+        let settings = Settings { local: nic.local, capacity: setup.capacity, channels, patience };
+        let engine = Engine::new(nic, clock, settings, resources);
+        Self {
+            engine,
+            memory,
+            setup,
+            ready: ReadySet::new(numbering::TABLE_LEN),
+            completions,
+            pairs: Vec::new(),
         }
-        let (headers, length) = Headers::parse(packet, packet.len()).unwrap();
-        self.host.payload = packet[headers.bth.opcode.headers_len()..][..length].to_vec();
-        self.transport.receive(
-            &mut self.host,
-            Arrival { headers: &headers, payload_len: length as u32, congested },
-            now,
+    }
+
+    pub fn memory(&self) -> &[u8] {
+        &self.memory
+    }
+
+    /// Makes a queue pair in Init, and returns its place among this node's and its number.
+    pub fn create(&mut self) -> (usize, u32) {
+        let Setup { mtu, capacity, config, .. } = self.setup;
+        let parameters = Parameters {
+            qp_type: config.qp_type,
+            qpn: 0,
+            remote_qpn: 0,
+            mtu,
+            qkey: 0,
+            access: config.access,
+            timeout: config.timeout,
+            retry_count: config.retry_count,
+            rnr_retry: config.rnr_retry,
+            min_rnr_timer: config.min_rnr_timer,
+            initiator_depth: config.read_depth,
+            responder_depth: config.read_depth,
+            send_depth: DEPTH,
+            shares_receives: false,
+            capacity,
+        };
+        let ((sends, posted), (receives, offered)) =
+            (ring(DEPTH, SGE_LEN).unwrap(), ring(DEPTH, SGE_LEN).unwrap());
+        let ends =
+            QueueEnds::new(posted, None, ReceiveSource::Own(Receives::new(offered, 0, 0)), 1, [0, 0], 0, 0);
+        let qpn = self.engine.scheduler.add_pair(parameters, ends, Arc::default()).unwrap();
+        self.pairs.push(Pair { qpn, sends, receives });
+        self.modify(self.pairs.len() - 1, QpState::Init);
+        (self.pairs.len() - 1, qpn)
+    }
+
+    fn index(&self, pair: usize) -> u32 {
+        numbering::index_of(self.pairs[pair].qpn)
+    }
+
+    pub fn modify(&mut self, pair: usize, state: QpState) {
+        self.engine.modify(self.index(pair), &state.into(), None, Psn::new(0)).unwrap();
+        self.engine.settle();
+    }
+
+    pub fn connect(&mut self, pair: usize, peer: SocketAddr, qpn: u32, [send_psn, recv_psn]: [u32; 2]) {
+        let Setup { mtu, datagram, .. } = self.setup;
+        let path =
+            Path { route: Route { peer, mtu, datagram, next_hop: NextHop::default() }, traffic_class: 2 };
+        let mut changes = QpAttributes::from(QpState::ReadyToReceive);
+        (changes.destination, changes.remote_qpn) = (Some(Gid::from(peer.ip()).into()), Some(qpn));
+        (changes.recv_psn, changes.mtu) = (Some(recv_psn), Some(mtu));
+        let (index, first) = (self.index(pair), Psn::new(send_psn));
+        self.engine.modify(index, &changes, Some(path), first).unwrap();
+        self.engine.modify(index, &QpState::ReadyToSend.into(), None, first).unwrap();
+        self.engine.settle();
+    }
+
+    pub fn wire(&mut self, pair: usize) -> Option<Wire> {
+        let index = self.index(pair);
+        self.engine.scheduler.wire(index)
+    }
+
+    /// Posts `work` on the buffer at `address`.
+    pub fn post(&mut self, pair: usize, work: Work, address: usize) {
+        let list = [Sge { address: address as u64, length: work.length, lkey: KEY }];
+        assert!(
+            self.pairs[pair]
+                .sends
+                .push_with(PostedSend { work, sge_count: 1 }, |tail| write_list(tail, &list))
         );
+        self.ready.mark(self.index(pair));
     }
 
-    /// Fires timers, sends and completes.
-    pub fn run(&mut self, now: u64) {
-        self.transport.expire(&mut self.host, now);
-        let allowance = self.transport.parameters().capacity - self.transport.in_flight();
-        self.transport.transmit(&mut self.host, allowance, now);
-        assert!(self.transport.complete(&mut self.host));
-    }
-}
-
-impl Host {
-    fn send_at(&self, index: u32) -> Option<&(Work, usize)> {
-        self.sends.get(index.wrapping_sub(self.first_send) as usize)
+    pub fn post_receive(&mut self, pair: usize, receive: Receive, address: usize) {
+        let list = [Sge { address: address as u64, length: receive.capacity, lkey: KEY }];
+        let posted = PostedReceive { receive, sge_count: 1 };
+        assert!(self.pairs[pair].receives.push_with(posted, |tail| write_list(tail, &list)));
     }
 
-    fn store(&mut self, sink: Sink, bytes: &[u8]) -> Result<(), Denied> {
-        let address = match sink {
-            Sink::Work { index, offset } => self.send_at(index).unwrap().1 + offset as usize,
-            Sink::Receive { offset } => self.receive_buffer + offset as usize,
-            Sink::Region { address, .. } => address as usize,
-        };
-        self.memory[address..][..bytes.len()].copy_from_slice(bytes);
-        Ok(())
-    }
-}
-
-impl Queues for Host {
-    fn work(&mut self, index: u32) -> Option<Work> {
-        self.send_at(index).map(|(work, _)| *work)
+    /// Rounds until nothing more has arrived.
+    pub fn poll(&mut self) {
+        while self.engine.run(&self.ready, Acks::MayWait) {}
     }
 
-    fn retire_work(&mut self, completion: Option<&Completion>) -> bool {
-        self.sends.pop_front().unwrap();
-        self.first_send = self.first_send.wrapping_add(1);
-        self.completions.extend(completion);
-        true
+    /// Sends what has been posted.
+    pub fn send(&mut self) {
+        self.engine.send(&self.ready, None, Flush::All);
     }
 
-    fn take_receive(&mut self) -> Option<Receive> {
-        let receive;
-        (receive, self.receive_buffer) = self.receives.pop_front()?;
-        Some(receive)
+    pub fn completions(&mut self) -> Vec<Completion> {
+        std::iter::from_fn(|| self.completions.pop()).collect()
     }
 
-    fn complete_receive(&mut self, completion: &Completion, _: bool) -> bool {
-        self.completions.push_back(*completion);
-        true
-    }
-
-    fn raise(&mut self, event: EventKind) {
-        self.events.push(event);
-    }
-}
-
-impl Inbound for Host {
-    fn allows(&mut self, range: &Reth, _: Access) -> bool {
-        range.rkey == RKEY && range.address + u64::from(range.length) <= self.memory.len() as u64
-    }
-
-    fn store_payload(&mut self, sink: Sink) -> Result<(), Denied> {
-        let payload = std::mem::take(&mut self.payload);
-        self.store(sink, &payload)
-    }
-
-    fn store_word(&mut self, sink: Sink, word: u64) -> Result<(), Denied> {
-        self.store(sink, &word.to_ne_bytes())
-    }
-
-    fn store_grh(&mut self) -> Result<(), Denied> {
-        unreachable!("nodes are connected")
-    }
-
-    fn update_word(&mut self, range: &Reth, update: impl Fn(u64) -> Option<u64>) -> Result<u64, Denied> {
-        let word = self.memory[range.address as usize..].first_chunk_mut().unwrap();
-        let old = u64::from_ne_bytes(*word);
-        *word = update(old).unwrap_or(old).to_ne_bytes();
-        Ok(old)
-    }
-}
-
-impl Outbound for Host {
-    fn send(&mut self, headers: &Headers, source: Source) -> Result<(), Unsent> {
-        self.outbox_room = self.outbox_room.checked_sub(1).ok_or(Unsent::Busy)?;
-        let (address, length) = match source {
-            Source::Nothing => (0, 0),
-            Source::Work { index, offset, length } => {
-                (self.send_at(index).unwrap().1 + offset as usize, length as usize)
-            }
-            Source::Region(range) => (range.address as usize, range.length as usize),
-        };
-        let mut packet = vec![0; headers.packet_len(length)];
-        headers.write(&mut packet, length).copy_from_slice(&self.memory[address..][..length]);
-        icrc::seal(Seed::default(), &mut packet);
-        self.outbox.push(packet);
-        Ok(())
+    pub fn events(&mut self) -> Vec<EventKind> {
+        std::iter::from_fn(|| self.engine.scheduler.resources.events.pop()).map(|event| event.kind).collect()
     }
 }

@@ -98,7 +98,7 @@ fn the_path_mtu_follows_the_route() {
 #[test]
 fn a_link_that_comes_back_resumes_and_one_that_stays_down_gives_an_error() {
     let Some([here, there]) = Namespace::pair(1500) else { return };
-    let (mut one, other) = (End::open(&here, "xdp:v0"), End::open(&there, "xdp:v0"));
+    let (mut one, other) = (End::open(&here, "xdp:v0,patience=4"), End::open(&there, "xdp:v0"));
     one.connect(&other);
     here.sh("ip link set v0 down");
     let device = one.device.clone();

@@ -7,10 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use super::engine::{Arming, Completions};
 use super::posting::OneAtATime;
 use super::shared::Shared;
 use crate::device::signal::Signal;
+use crate::engine::{Arming, Completions};
 use crate::error::{Error, Result};
 use crate::queue::{Consumer, ring};
 use crate::types::{Completion, CqConfig, DeviceInfo};
@@ -35,15 +35,16 @@ impl CompletionQueue {
                 "completion events need the progress thread; leave out `progress=off`",
             ));
         }
-        Self::create(device, config)
-    }
-
-    pub(super) fn create(device: Arc<Shared>, config: &CqConfig) -> Result<Self> {
         let signal = config.events.then(Signal::new).transpose()?.map(Arc::new);
         let (producer, consumer) =
             ring(config.depth, 0).ok_or_else(|| Error::out_of_memory("the completion queue"))?;
-        let completions = Completions::new(producer, signal.clone(), config.timestamps);
-        let key = device.driver.control(|engine| engine.core.resources.completion_queues.insert(completions));
+        let completions = Completions::new(
+            producer,
+            signal.clone().map(|signal| signal as _),
+            config.timestamps.then_some(crate::clock::now),
+        );
+        let key =
+            device.driver.control(|engine| engine.scheduler.resources.add_completion_queue(completions));
         let completions = OneAtATime::new(consumer);
         Ok(Self(Arc::new(Inner {
             device,
@@ -76,21 +77,6 @@ impl CompletionQueue {
         out.iter_mut().map_while(|slot| completions.pop().map(|completion| slot.write(completion))).count()
     }
 
-    /// Takes one completion without running the engine, which would look like the program's polling.
-    ///
-    /// # Safety
-    /// No other thread may be polling this queue.
-    pub unsafe fn take_quietly(&self) -> Option<Completion> {
-        // SAFETY: the caller is the only poller.
-        unsafe { self.0.completions.get() }.pop()
-    }
-
-    /// Arms it, and leaves the progress thread standing back while the program polls.
-    pub fn arm_quietly(&self) {
-        let Inner { device, key, .. } = &*self.0;
-        device.driver.control(|engine| engine.core.resources.completion_queues[*key].arm(Arming::Any));
-    }
-
     pub fn device_info(&self) -> &DeviceInfo {
         &self.0.device.info
     }
@@ -114,8 +100,7 @@ impl CompletionQueue {
                 return Err(Error::invalid(message));
             }
             std::iter::from_fn(|| completions.pop()).for_each(|completion| _ = producer.push(completion));
-            engine.core.resources.completion_queues[self.0.key].ring = producer;
-            engine.core.wake_stalled();
+            engine.scheduler.resources.completion_queues[self.0.key].ring = producer;
             Ok(())
         })?;
         *completions = consumer;
@@ -130,9 +115,8 @@ impl CompletionQueue {
         let completions = unsafe { self.0.completions.get() };
         self.0.device.driver.control(|engine| {
             let held: Vec<_> = std::iter::from_fn(|| completions.pop()).collect();
-            let ring = &mut engine.core.resources.completion_queues[self.0.key].ring;
+            let ring = &mut engine.scheduler.resources.completion_queues[self.0.key].ring;
             held.into_iter().filter(|kept| kept.qpn != qpn).for_each(|kept| _ = ring.push(kept));
-            engine.core.wake_stalled();
         });
     }
 
@@ -146,7 +130,7 @@ impl CompletionQueue {
         self.0
             .device
             .driver
-            .control(|engine| engine.core.resources.completion_queues[self.0.key].arm(arming));
+            .control(|engine| engine.scheduler.resources.completion_queues[self.0.key].arm(arming));
         if !self.0.slept_on.swap(true, Ordering::Relaxed) {
             progress.set_sleeping(true);
         }
@@ -179,6 +163,6 @@ impl Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.wake();
-        self.device.driver.control(|engine| engine.core.resources.completion_queues.remove(self.key));
+        self.device.driver.control(|engine| engine.scheduler.resources.completion_queues.remove(self.key));
     }
 }

@@ -1,62 +1,67 @@
 //! Who runs the engine, and when.
 //!
-//! Whoever wins the claim runs it: normally the program's own thread, inside a post or a poll. A post goes out at
-//! once unless the program is posting many in a row; those are held back for a batch.
+//! Whoever gets its lock runs it: normally the program's own thread, inside a post or a poll. The data path never
+//! waits for that lock.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::thread;
 use std::time::Duration;
 
-use super::engine::{Acks, Engine, Flush};
-use super::numbering;
-use super::summons::Summons;
+use super::links::AnyLink;
 use super::watchdog::Watchdog;
 use crate::clock;
 use crate::device::signal::Signal;
+use crate::engine::{self, Acks, Flush, Host, PostHistory, Posting, numbering};
 use crate::error::Result;
+use crate::link::Link;
 use crate::queue::{Claimed, Handover, Watch};
+use crate::time::Instant;
 
-/// After a poll, this many posts go out at once: enough for the usual data, flag and doorbell.
-const EAGER_POSTS: u32 = 4;
-/// A program that posted this many requests between its last two polls is streaming, and gets only one.
-const STREAMING_POSTS: u32 = 8;
-/// And not even that one behind this many requests: it has to poll for those before it can go on for long.
-const DEEP_BACKLOG: u32 = 128;
-/// Held posts are turned into packets when they weigh this much. A request weighs its bytes, plus `REQUEST_WEIGHT`.
-const BATCH_WEIGHT: u32 = 64 * 1024;
-const REQUEST_WEIGHT: u32 = 2048;
 /// A poller that loses this often in a row probably shares its core with the holder, and lets it run.
 const LOSSES_BEFORE_YIELDING: u32 = 64;
+/// How long a closing device leaves the core to others between rounds.
+const CLOSING_PAUSE: Duration = Duration::from_micros(50);
+/// A process that is ending tries for the lock this many times. It may be ending in a signal handler that holds it.
+const CLOSING_ATTEMPTS: usize = 1000;
 
-/// Hints about the program's habits. Races between threads only blur them.
-#[derive(Default)]
-struct Habits {
-    posts: AtomicU32,
-    streaming: AtomicBool,
-    held_weight: AtomicU32,
-    losses: AtomicU32,
+/// The kernel's clock and randomness.
+pub struct System;
+
+impl Host for System {
+    #[inline]
+    fn now(&self) -> Instant {
+        clock::instant()
+    }
+
+    fn random(&mut self) -> u64 {
+        crate::random::u64()
+    }
 }
+
+pub type Engine = engine::Engine<AnyLink, System>;
 
 pub struct Driver {
     handover: Handover<Engine>,
-    habits: Habits,
+    history: PostHistory,
+    /// Polls in a row that found the lock taken.
+    losses: AtomicU32,
     /// The progress thread's, if there is one. Only then may work be left for later.
     watchdog: Option<Arc<Watchdog>>,
+    /// On `shm` a poll must make no system call.
     pollers_wind_it: bool,
     /// Wakes the progress thread.
     pub alarm: Signal,
-    pub summons: Arc<Summons>,
 }
 
 impl Driver {
     pub fn new(engine: Engine, watchdog: Option<Arc<Watchdog>>) -> Result<Self> {
         Ok(Self {
-            summons: engine.core.summons.clone(),
-            pollers_wind_it: !engine.shuns_system_calls(),
+            pollers_wind_it: !matches!(engine.link, AnyLink::Shm(_)),
             handover: Handover::new(engine, numbering::TABLE_LEN),
-            habits: Habits::default(),
+            history: PostHistory::default(),
+            losses: AtomicU32::new(0),
             watchdog,
             alarm: Signal::new()?,
         })
@@ -66,38 +71,19 @@ impl Driver {
     /// `backlog` tells how many that queue holds in all.
     #[inline]
     pub fn posted(&self, index: u32, requests: u32, bytes: u32, backlog: impl FnOnce() -> u32) {
-        if self.watchdog.is_none() {
-            return self.send(index, Flush::All);
-        }
-        let habits = &self.habits;
-        let earlier = habits.posts.load(Relaxed);
-        habits.posts.store(earlier.saturating_add(requests), Relaxed);
-        let is_eager = match habits.streaming.load(Relaxed) {
-            true => earlier == 0 && backlog() < requests + DEEP_BACKLOG,
-            false => earlier < EAGER_POSTS,
-        };
-        if is_eager {
-            return self.send(index, Flush::All);
-        }
-        let weight =
-            habits.held_weight.load(Relaxed).saturating_add(bytes).saturating_add(requests * REQUEST_WEIGHT);
-        habits.held_weight.store(if weight < BATCH_WEIGHT { weight } else { 0 }, Relaxed);
-        if weight < BATCH_WEIGHT {
-            self.wake_if(self.handover.hold_back(index));
-        } else {
-            self.send(index, Flush::FullBatches);
+        let posting = self.watchdog.as_ref().map(|_| self.history.on_post(requests, bytes, backlog));
+        match posting.unwrap_or(Posting::Send(Flush::All)) {
+            Posting::Send(flush) => self.send(index, flush),
+            Posting::Wait => self.wake_if(self.handover.hold_back(index)),
         }
     }
 
-    /// Gives the queue pair at `index` a turn, on this thread or on the one that holds the claim.
+    /// Gives the queue pair at `index` a turn, on this thread or on the one that holds the lock.
     #[inline]
     pub fn send(&self, index: u32, flush: Flush) {
-        let claimed = self.handover.claim.try_take().map(|mut engine| {
-            engine.core.activate(index);
-            engine
-        });
-        if let Some(mut engine) = claimed.or_else(|| self.handover.mark_and_take(index)) {
-            engine.send(&self.handover.ready, flush);
+        let taken = self.handover.claim.try_take();
+        if let Some(mut engine) = taken.or_else(|| self.handover.mark_and_take(index)) {
+            engine.send(&self.handover.ready, Some(index), flush);
             self.leave(engine);
         }
     }
@@ -106,18 +92,18 @@ impl Driver {
     #[inline]
     pub fn poll(&self) {
         let Some(mut engine) = self.handover.claim.try_take() else { return self.lose() };
-        self.habits.losses.store(0, Relaxed);
-        self.end_burst();
+        self.losses.store(0, Relaxed);
+        self.history.on_poll();
         let received = engine
             .run(&self.handover.ready, if self.watchdog.is_some() { Acks::MayWait } else { Acks::AtOnce });
-        let now = engine.ran_at;
+        let now = engine.ran_at.as_nanos();
         self.leave(engine);
         let Some(watchdog) = &self.watchdog else { return };
         watchdog.note_poll(now);
         if received {
             watchdog.note_packets();
-        } else if watchdog.is_about_to_fire(now) && self.pollers_wind_it && !self.summons.is_called() {
-            // A poll that found nothing has time to spare. A summons is answered when the timer fires.
+        } else if watchdog.is_about_to_fire(now) && self.pollers_wind_it {
+            // A poll that found nothing has time to spare.
             watchdog.postpone(now);
         }
     }
@@ -127,22 +113,12 @@ impl Driver {
         if let Some(watchdog) = &self.watchdog {
             watchdog.note_poll(clock::now());
         }
-        if self.habits.losses.fetch_add(1, Relaxed) % LOSSES_BEFORE_YIELDING == LOSSES_BEFORE_YIELDING - 1 {
+        if self.losses.fetch_add(1, Relaxed) % LOSSES_BEFORE_YIELDING == LOSSES_BEFORE_YIELDING - 1 {
             thread::yield_now();
         }
     }
 
-    #[inline]
-    fn end_burst(&self) {
-        let (habits, posts) = (&self.habits, self.habits.posts.load(Relaxed));
-        if posts != 0 {
-            habits.streaming.store(posts >= STREAMING_POSTS, Relaxed);
-            habits.posts.store(0, Relaxed);
-            habits.held_weight.store(0, Relaxed);
-        }
-    }
-
-    /// Waits for the claim and applies `change`. What was posted before goes out first.
+    /// Waits for the lock and applies `change`. What was posted before goes out first.
     pub fn control<R>(&self, change: impl FnOnce(&mut Engine) -> R) -> R {
         let mut pauses = 0;
         let mut engine = self.handover.claim.wait(|| {
@@ -150,11 +126,31 @@ impl Driver {
             // Yielding alone would never let a holder of lower priority run.
             if pauses < 100 { thread::yield_now() } else { thread::sleep(Duration::from_micros(50)) }
         });
-        engine.send(&self.handover.ready, Flush::All);
+        engine.send(&self.handover.ready, None, Flush::All);
         let result = change(&mut engine);
-        engine.send(&self.handover.ready, Flush::All);
+        engine.settle();
         self.leave(engine);
         result
+    }
+
+    /// Sends what peers are owed, waits a moment for it to arrive, and tells them that this end is closing.
+    pub fn close(&self) {
+        let attempt = |_| {
+            self.handover.claim.try_take().or_else(|| {
+                thread::sleep(CLOSING_PAUSE);
+                None
+            })
+        };
+        let Some(mut engine) = (0..CLOSING_ATTEMPTS).find_map(attempt) else { return };
+        engine.send(&self.handover.ready, None, Flush::All);
+        let until = engine.begin_closing();
+        while !engine.is_drained() && clock::instant() < until {
+            if !engine.run(&self.handover.ready, Acks::AtOnce) {
+                thread::sleep(CLOSING_PAUSE);
+            }
+        }
+        engine.finish_closing();
+        self.leave(engine);
     }
 
     #[inline]
@@ -178,14 +174,15 @@ impl Driver {
         self.handover.set_watch(watch);
     }
 
-    /// One round on the progress thread, which will then wait as `watch` says. `None` if the claim is taken.
+    /// One round on the progress thread, which will then wait as `watch` says. `None` if the lock is taken.
     pub fn stand_in(&self, watch: Watch) -> Option<Round> {
         self.set_watch(Watch::Link);
         let mut engine = self.handover.claim.try_take()?;
-        self.end_burst();
-        let received = engine.run(&self.handover.ready, Acks::Overdue);
-        let deadline = if received || !engine.prepare_to_sleep() { 0 } else { engine.next_deadline() };
-        let deadline = if self.handover.may_wait(engine, watch) { deadline } else { 0 };
+        self.history.on_poll();
+        let received = engine.run(&self.handover.ready, Acks::AtOnce);
+        let may_sleep = !received && engine.link.prepare_to_sleep();
+        let deadline = if may_sleep { engine.next_deadline() } else { Instant::ZERO };
+        let deadline = if self.handover.may_wait(engine, watch) { deadline } else { Instant::ZERO };
         Some(Round { received, deadline })
     }
 }
@@ -194,5 +191,5 @@ impl Driver {
 pub struct Round {
     pub received: bool,
     /// When the next is due, even if no packet comes.
-    pub deadline: u64,
+    pub deadline: Instant,
 }

@@ -1,11 +1,12 @@
-//! The choice of link. It is made at open and matched once per run, so no packet pays for it.
+//! The choice of link. It is made at open, so its branch is always predicted.
 
 use std::net::SocketAddr;
 
 use crate::error::{Error, Result};
 use crate::link::tap::Tap;
-use crate::link::{Link, Opened, shm, udp, xdp};
+use crate::link::{Arrived, Batch, Lane, Link, Opened, Origin, Route, shm, udp, xdp};
 use crate::options::DeviceName;
+use crate::types::Counters;
 
 #[expect(clippy::large_enum_variant, reason = "a device has one, and a box would lengthen the data path")]
 pub enum AnyLink {
@@ -19,14 +20,55 @@ pub enum AnyLink {
 macro_rules! with_link {
     ($any:expr, |$link:ident| $body:expr) => {
         match $any {
-            $crate::device::soft::links::AnyLink::Tap($link) => $body,
-            $crate::device::soft::links::AnyLink::Udp($link) => $body,
-            $crate::device::soft::links::AnyLink::Shm($link) => $body,
-            $crate::device::soft::links::AnyLink::Xdp($link) => $body,
+            AnyLink::Tap($link) => $body,
+            AnyLink::Udp($link) => $body,
+            AnyLink::Shm($link) => $body,
+            AnyLink::Xdp($link) => $body,
         }
     };
 }
-pub(super) use with_link;
+
+impl Link for AnyLink {
+    #[inline(always)]
+    fn send(&mut self, route: &Route, class: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        with_link!(self, |link| link.send(route, class, length, fill))
+    }
+
+    #[inline]
+    fn send_batch(&mut self, batch: &Batch<'_>, fill: impl FnMut(usize, &mut [u8])) -> usize {
+        with_link!(self, |link| link.send_batch(batch, fill))
+    }
+
+    #[inline]
+    fn flush(&mut self) -> bool {
+        with_link!(self, |link| link.flush())
+    }
+
+    #[inline]
+    fn receive(&mut self, deliver: impl FnMut(&Origin, Arrived<'_>)) -> bool {
+        with_link!(self, |link| link.receive(deliver))
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        with_link!(self, |link| link.prepare_to_sleep())
+    }
+
+    fn report_hop_limits(&mut self) {
+        with_link!(self, |link| link.report_hop_limits());
+    }
+
+    fn open_lane(&mut self, route: &Route, held: usize) -> Option<Lane> {
+        with_link!(self, |link| link.open_lane(route, held))
+    }
+
+    fn close_lane(&mut self, lane: Lane) {
+        with_link!(self, |link| link.close_lane(lane));
+    }
+
+    fn counters(&self) -> Counters {
+        with_link!(self, |link| link.counters())
+    }
+}
 
 pub fn open(name: &mut DeviceName, traffic_class: u8) -> Result<Opened<AnyLink>> {
     fn wrap<L>(opened: Opened<L>, variant: fn(L) -> AnyLink) -> Opened<AnyLink> {
@@ -47,6 +89,6 @@ pub fn open(name: &mut DeviceName, traffic_class: u8) -> Result<Opened<AnyLink>>
 /// Puts a tap around the link, if there is a file for one to write.
 pub fn tap(mut link: AnyLink, local: SocketAddr, path: Option<String>) -> Result<AnyLink> {
     let Some(path) = path else { return Ok(link) };
-    with_link!(&mut link, |link| link.report_hop_limits());
+    link.report_hop_limits();
     with_link!(link, |link| Tap::open(link, local, &path)).map(AnyLink::Tap)
 }

@@ -1,13 +1,12 @@
 //! The software device: rings, transport, regions and a link, driven by whichever thread is at hand.
 //!
-//! The handles here own the program's ends of the rings. [`engine`] owns the other ends and all protocol state,
+//! The handles here own the program's ends of the rings. [`crate::engine`] owns the other ends and all protocol state,
 //! [`driver`] decides who runs it and when, and [`progress`] stands in for a program that is away.
 
 mod completion_queue;
 mod driver;
-mod engine;
+mod exit;
 mod links;
-mod numbering;
 mod posting;
 mod progress;
 mod protection_domain;
@@ -15,7 +14,6 @@ mod queue_pair;
 mod shared;
 mod shared_receive_queue;
 mod steering;
-mod summons;
 mod watchdog;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -29,9 +27,13 @@ pub use shared::describe;
 pub use shared_receive_queue::SharedReceiveQueue;
 pub use steering::Steering;
 
+use crate::engine::{Notice, Notify, Path};
 use crate::error::Result;
 use crate::options::DeviceName;
+use crate::types::Gid;
 use crate::types::{Counters, CqConfig, DeviceInfo, Event};
+use crate::wire::cm::Mad;
+use std::net::SocketAddr;
 
 #[derive(Clone)]
 pub struct Device(Arc<Shared>);
@@ -56,19 +58,26 @@ impl Device {
         CompletionQueue::new(self.0.clone(), config)
     }
 
-    /// A queue with events, for the connection manager. Arming it does not count as the program's sleeping.
-    pub fn create_management_cq(&self, depth: u32) -> Result<CompletionQueue> {
-        CompletionQueue::create(self.0.clone(), &CqConfig { depth, events: true, ..CqConfig::default() })
+    /// Opens queue pair 1 for the connection manager, which `notify` wakes.
+    pub fn open_management(&self, notify: Arc<dyn Notify>) {
+        self.0.driver.control(|engine| engine.open_management(notify));
     }
 
-    /// Has the progress thread call `start`, once, if a packet comes for queue pair 1 while there is none.
-    pub fn on_management_packet(&self, start: impl FnOnce() + Send + 'static) {
-        self.0.driver.summons.set(Box::new(start));
+    /// Takes up to `most` of the connection manager's notices.
+    pub fn take_notices(&self, most: usize) -> Vec<Notice> {
+        self.0.driver.control(|engine| std::iter::from_fn(|| engine.take_notice()).take(most).collect())
     }
 
-    /// Counts a datagram for queue pair 1 that is no connection management message.
-    pub fn count_malformed(&self) {
-        self.0.driver.control(|engine| engine.core.count_malformed());
+    /// The way to the device at `to`, or why there is none.
+    pub fn path(&self, to: SocketAddr) -> Result<Path> {
+        self.0.path(&Gid::from(to.ip()).into(), to.port())
+    }
+
+    /// Sends from queue pair 1. A failure is one more way to lose a datagram.
+    pub fn send_management(&self, to: SocketAddr, mad: &Mad) {
+        if let Ok(path) = self.path(to) {
+            self.0.driver.control(|engine| engine.send_management(&path, mad));
+        }
     }
 
     pub fn has_progress_thread(&self) -> bool {
@@ -92,6 +101,6 @@ impl Device {
         self.0
             .event_signal
             .take()
-            .then(|| self.0.driver.control(|engine| engine.core.resources.events.pop()))?
+            .then(|| self.0.driver.control(|engine| engine.scheduler.resources.events.pop()))?
     }
 }

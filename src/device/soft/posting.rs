@@ -5,8 +5,8 @@
 use std::cell::UnsafeCell;
 use std::{ptr, slice};
 
-use super::engine::{Path, PostedReceive, PostedSend, SGE_LEN, write_list};
-use super::numbering;
+use crate::engine::numbering;
+use crate::engine::{Path, PostedReceive, PostedSend, SGE_LEN, write_list};
 use crate::error::{Error, PostError, Result};
 use crate::queue::{Consumer, Producer, ring};
 use crate::transport::MAX_MESSAGE;

@@ -19,16 +19,16 @@ use crate::error::{Error, Result};
 use crate::link::Control;
 use crate::options::Options;
 use crate::queue::Watch;
-use crate::transport::NEVER;
 
 /// A program that polls and then spins on memory needs the thread again and again. Each time that it is needed
 /// within this many ticks of standing back, it stays twice as long, up to the longest stay.
 const RELAPSE_TICKS: u64 = 4;
 const LONGEST_STAY_TICKS: u64 = 128;
+const NEVER: u64 = u64::MAX;
 const DEFAULT_TICK: u64 = 1_000_000;
 /// With this, moving the timer on touches under 1% of back-to-back round trips, even of 20 µs.
 const DEFAULT_LONGEST_STRIDE: u64 = 4_000_000;
-/// How long to keep away after finding the claim taken.
+/// How long to keep away after finding the lock taken.
 const BACK_OFF: u64 = 50_000;
 
 pub struct Settings {
@@ -75,12 +75,11 @@ impl ProgressThread {
         let pinned = Arc::new(OnceLock::new());
         let report = pinned.clone();
         let thread = crate::threads::spawn("adverb-progress", move || {
-            let _ = report.set(
-                settings.cpu.is_none_or(|id| core_affinity::set_for_current(core_affinity::CoreId { id })),
-            );
+            let is_pinned =
+                settings.cpu.is_none_or(|id| core_affinity::set_for_current(core_affinity::CoreId { id }));
             // The default slack of 50 µs would blur pacing.
             let _ = rustix::thread::set_current_timer_slack(1000.try_into().ok());
-            stand_in.run();
+            stand_in.run(|| _ = report.set(is_pinned));
         })?;
         let started = Self { driver, orders, thread: Some(thread), process: std::process::id() };
         match (pinned.wait(), settings.cpu) {
@@ -123,10 +122,12 @@ struct StandIn {
 }
 
 impl StandIn {
-    fn run(&self) {
+    fn run(&self, started: impl FnOnce()) {
+        let wakeups = self.control.wakeups();
+        started();
         let mut stay_ticks = 1;
         while !self.must_stop() {
-            self.serve(stay_ticks * self.tick);
+            self.serve(stay_ticks * self.tick, &wakeups);
             let ticks = self.stand_back();
             stay_ticks = if ticks <= RELAPSE_TICKS { (2 * stay_ticks).min(LONGEST_STAY_TICKS) } else { 1 };
         }
@@ -150,14 +151,13 @@ impl StandIn {
                 break;
             }
             self.watchdog.wind(polled_at, self.tick);
-            self.sleep(NEVER, Some(self.watchdog.as_fd()));
-            self.driver.summons.answer();
+            self.sleep(NEVER, &[self.watchdog.as_fd()]);
         }
         (clock::now() - start) / self.tick
     }
 
     /// Runs the engine until the program turns out to be polling. That is looked at once every `stay`.
-    fn serve(&self, stay: u64) {
+    fn serve(&self, stay: u64, wakeups: &[BorrowedFd<'_>]) {
         let mut now = clock::now();
         let (mut review_at, mut busy_at) = (now + stay, now);
         while !self.must_stop() {
@@ -169,20 +169,16 @@ impl StandIn {
             }
             let parks = now >= busy_at + self.tick;
             let round = self.driver.stand_in(if parks { Watch::Parked } else { Watch::Link });
-            self.driver.summons.answer();
             now = clock::now();
             let disturbed = match round {
                 None => {
-                    self.sleep(BACK_OFF.min(self.tick), None);
+                    self.sleep(BACK_OFF.min(self.tick), &[]);
                     true
                 }
-                Some(round) if round.deadline <= now => round.received,
+                Some(round) if round.deadline.as_nanos() <= now => round.received,
                 Some(round) => {
-                    let wake_at = if parks { round.deadline } else { round.deadline.min(now + self.tick) };
-                    self.sleep(
-                        if wake_at == NEVER { NEVER } else { wake_at - now },
-                        Some(self.control.wakeup()),
-                    )
+                    let wake_at = round.deadline.as_nanos().min(if parks { NEVER } else { now + self.tick });
+                    self.sleep(if wake_at == NEVER { NEVER } else { wake_at - now }, wakeups)
                 }
             };
             now = clock::now();
@@ -192,13 +188,13 @@ impl StandIn {
         }
     }
 
-    /// Sleeps for `time`, and returns true if the alarm or `other` cut that short.
-    fn sleep(&self, time: u64, other: Option<BorrowedFd<'_>>) -> bool {
+    /// Sleeps for `time`, and returns true if the alarm or one of up to three `others` cut that short.
+    fn sleep(&self, time: u64, others: &[BorrowedFd<'_>]) -> bool {
         let alarm = self.driver.alarm.as_fd();
-        let mut watched =
-            [alarm, other.unwrap_or(alarm)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let mut watched = [None, others.first(), others.get(1), others.get(2)]
+            .map(|fd| PollFd::from_borrowed_fd(*fd.unwrap_or(&alarm), PollFlags::IN));
         let timeout = Timespec::try_from(Duration::from_nanos(time)).ok().filter(|_| time != NEVER);
-        let Ok(ready) = poll(&mut watched[..1 + usize::from(other.is_some())], timeout.as_ref()) else {
+        let Ok(ready) = poll(&mut watched[..1 + others.len()], timeout.as_ref()) else {
             thread::sleep(Duration::from_nanos(BACK_OFF));
             return true;
         };

@@ -10,7 +10,7 @@ use super::shared::Shared;
 use super::{CompletionQueue, QueuePair, SharedReceiveQueue};
 use crate::error::{Error, Result};
 use crate::memory::{Guard, Region};
-use crate::types::{Access, Address, QpConfig, QpType, SrqConfig};
+use crate::types::{Access, Address, QpConfig, SrqConfig};
 use crate::wire::ROCE_PORT;
 
 #[derive(Clone)]
@@ -39,7 +39,7 @@ impl ProtectionDomain {
         let key = self
             .device
             .driver
-            .control(|engine| engine.core.resources.regions.insert(region, crate::random::u64))?;
+            .control(|engine| engine.scheduler.resources.regions.insert(region, crate::random::u64))?;
         Ok(MemoryRegion { device: self.device.clone(), key })
     }
 
@@ -59,7 +59,7 @@ impl ProtectionDomain {
         }
         // SAFETY: dropping the handle takes the region out of the table.
         let region = unsafe { Region::new(start, length, address, self.number, access).guarded_by(guard) };
-        self.device.driver.control(|engine| engine.core.resources.regions.replace(held.key, region));
+        self.device.driver.control(|engine| engine.scheduler.resources.regions.replace(held.key, region));
         Ok(())
     }
 
@@ -71,18 +71,7 @@ impl ProtectionDomain {
         recv_cq: &CompletionQueue,
         srq: Option<&SharedReceiveQueue>,
     ) -> Result<QueuePair> {
-        QueuePair::new(self.device.clone(), self.number, config, [send_cq, recv_cq], srq, false)
-    }
-
-    /// Creates the UD queue pair with number 1, which connection requests go to, in Reset.
-    pub fn create_management_qp(
-        &self,
-        config: &QpConfig,
-        send_cq: &CompletionQueue,
-        recv_cq: &CompletionQueue,
-    ) -> Result<QueuePair> {
-        let config = QpConfig { qp_type: QpType::Ud, ..*config };
-        QueuePair::new(self.device.clone(), self.number, &config, [send_cq, recv_cq], None, true)
+        QueuePair::new(self.device.clone(), self.number, config, [send_cq, recv_cq], srq)
     }
 
     pub fn create_srq(&self, config: &SrqConfig) -> Result<SharedReceiveQueue> {
@@ -110,7 +99,7 @@ impl MemoryRegion {
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        self.device.driver.control(|engine| engine.core.resources.regions.remove(self.key));
+        self.device.driver.control(|engine| engine.scheduler.resources.regions.remove(self.key));
     }
 }
 

@@ -6,15 +6,17 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering, fence};
 
-use super::engine::{Ends, Flush, Path, ReceiveSource, Receives};
 use super::posting::{OneAtATime, RecvQueue, SendQueue};
 use super::shared::Shared;
-use super::{CompletionQueue, SharedReceiveQueue, Steering, numbering};
+use super::{CompletionQueue, SharedReceiveQueue, Steering};
+use crate::engine::numbering;
+use crate::engine::{Flush, Path, QueueEnds, ReceiveSource, Receives};
 use crate::error::{Error, PostError, Result};
+use crate::link::Link;
 use crate::transport::Parameters;
 use crate::types::{
     Address, Counters, DeviceKind, Endpoint, Gid, QpAttributes, QpConfig, QpState, QpType, RecvRequest,
-    SendRequest,
+    SendRequest, Wire,
 };
 use crate::wire::{Psn, ROCE_PORT};
 
@@ -37,7 +39,6 @@ impl QueuePair {
         config: &QpConfig,
         cqs: [&CompletionQueue; 2],
         srq: Option<&SharedReceiveQueue>,
-        is_management: bool,
     ) -> Result<Self> {
         let mtu = mtu_within(config, device.info.mtu);
         let (sends, posted, paths) = SendQueue::new(config, mtu, Arc::as_ptr(&device).addr())?;
@@ -49,7 +50,7 @@ impl QueuePair {
             }
         };
         let cq_keys = [cqs[0].key_in(&device)?, cqs[1].key_in(&device)?];
-        let ends = Ends::new(posted, paths, source, max_sges, cq_keys, domain, config.context);
+        let ends = QueueEnds::new(posted, paths, source, max_sges, cq_keys, domain, config.context);
         let parameters = Parameters {
             qp_type: config.qp_type,
             qpn: 0,
@@ -71,9 +72,9 @@ impl QueuePair {
         let qpn = device.driver.control(|engine| {
             // A datagram's GRH shows it.
             if config.qp_type == QpType::Ud {
-                engine.report_hop_limits();
+                engine.link.report_hop_limits();
             }
-            engine.core.add_pair(parameters, ends, state.clone(), is_management)
+            engine.scheduler.add_pair(parameters, ends, state.clone())
         })?;
         Ok(Self {
             first_psn: Arc::new(Psn::new(device.random()).get().into()),
@@ -165,12 +166,17 @@ impl QueuePair {
     }
 
     pub fn query(&self) -> QpAttributes {
-        let attributes = self.device.driver.control(|engine| engine.core.attributes(self.index()));
+        let attributes = self.device.driver.control(|engine| engine.scheduler.attributes(self.index()));
         QpAttributes { send_psn: Some(self.first_psn.load(Ordering::Relaxed)), ..attributes }
     }
 
+    pub fn wire(&self) -> Option<Wire> {
+        let wire = self.device.driver.control(|engine| engine.scheduler.wire(self.index()));
+        wire.map(|wire| if self.device.info.kind == DeviceKind::Shm { Wire::Shm } else { wire })
+    }
+
     pub fn counters(&self) -> Counters {
-        self.device.driver.control(|engine| engine.core.pair_counters(self.index()))
+        self.device.driver.control(|engine| engine.scheduler.pair_counters(self.index()))
     }
 
     /// # Safety
@@ -240,7 +246,7 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        // Its rings are freed here, after the claim is released.
+        // Its rings are freed here, after the lock is released.
         let _pair = self.device.driver.control(|engine| engine.remove_pair(self.index()));
     }
 }

@@ -5,19 +5,24 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::driver::Driver;
-use super::engine::{Engine, Path};
+use super::driver::{Driver, Engine, System};
+use super::exit::Closer;
+use super::links;
 use super::progress::{self, ProgressThread};
-use super::{links, numbering};
 use crate::device::signal::Signal;
+use crate::engine::{Path, Resources, Settings, numbering};
 use crate::error::{Error, Result};
 use crate::link::{Control, Opened, Properties};
 use crate::memory::MAX_REGIONS;
 use crate::options::DeviceName;
-use crate::transport::{Load, MAX_MESSAGE, MAX_READ_DEPTH};
+use crate::time::Interval;
+use crate::transport::{InFlight, MAX_MESSAGE, MAX_READ_DEPTH};
 use crate::types::{Address, Capabilities, DeviceInfo, DeviceKind, Limits, LinkLayer};
 use crate::wire::ROCE_PORT;
 use crate::wire::ip::{ECN_CAPABLE, ECN_MASK};
+
+/// Seconds. Long enough to look at a stack in a debugger, or to move a container.
+const DEFAULT_PATIENCE: f64 = 120.0;
 
 const LIMITS: Limits = Limits {
     max_message: MAX_MESSAGE,
@@ -33,10 +38,12 @@ const LIMITS: Limits = Limits {
 pub struct Shared {
     pub info: DeviceInfo,
     /// What a peer is taken to hold.
-    pub capacity: Load,
+    pub capacity: InFlight,
     pub driver: Arc<Driver>,
     pub event_signal: Arc<Signal>,
     pub progress: Option<ProgressThread>,
+    /// After the progress thread, which would compete with it.
+    _closer: Closer,
     control: Arc<dyn Control>,
     traffic_class: u8,
     secret: RandomState,
@@ -50,6 +57,10 @@ impl Shared {
         let mtu_cap = name
             .options
             .take_with("mtu", "256, 512, 1024, 2048 or 4096", |text| text.parse().ok().filter(is_mtu))?;
+        let speaks = |text: &str| ["roce", "auto"].iter().position(|wire| text.eq_ignore_ascii_case(wire));
+        let channels = name.options.take_with("wire", "auto or roce", speaks)? != Some(0);
+        let patience = name.options.number("patience", 0.1..=1e9)?.unwrap_or(DEFAULT_PATIENCE);
+        let patience = Interval::from(std::time::Duration::from_secs_f64(patience));
         let settings = progress::Settings::take(&mut name.options)?;
         let Opened { link, control, properties } = links::open(&mut name, traffic_class)?;
         let is_name = |text: &str| (!text.is_empty()).then(|| text.to_owned());
@@ -57,9 +68,14 @@ impl Shared {
         name.options.finish()?;
         let link = links::tap(link, properties.local, capture)?;
 
-        let capacity = Load { packets: properties.capacity.packets, bytes: properties.capacity.bytes };
+        let capacity = InFlight { packets: properties.capacity.packets, bytes: properties.capacity.bytes };
         let (control, event_signal) = (Arc::<dyn Control>::from(control), Arc::new(Signal::new()?));
-        let engine = Engine::new(link, properties.local, capacity, event_signal.clone());
+        let engine = Engine::new(
+            link,
+            System,
+            Settings { local: properties.local, capacity, channels, patience },
+            Resources::new(event_signal.clone()),
+        );
         let driver =
             Arc::new(Driver::new(engine, settings.as_ref().map(|settings| settings.watchdog.clone()))?);
         let progress = settings
@@ -68,6 +84,7 @@ impl Shared {
         Ok(Self {
             info: describe(properties, mtu_cap),
             capacity,
+            _closer: Closer::new(driver.clone()),
             driver,
             event_signal,
             progress,
@@ -88,7 +105,7 @@ impl Shared {
         self.secret.hash_one(self.serial()) as u32
     }
 
-    /// The way to `address`, at `port`. This may block, so it is never called under the claim.
+    /// The way to `address`, at `port`. This may block, so it is never called under the engine's lock.
     pub fn path(&self, address: &Address, port: u16) -> Result<Path> {
         let ip = address.gid.ip();
         if ip.is_unspecified() || ip.is_multicast() {

@@ -4,9 +4,9 @@
 
 use std::sync::Arc;
 
-use super::engine::Receives;
 use super::posting::RecvQueue;
 use super::shared::Shared;
+use crate::engine::Receives;
 use crate::error::{Error, PostError, Result};
 use crate::types::{RecvRequest, SrqConfig};
 
@@ -24,7 +24,7 @@ impl SharedReceiveQueue {
     pub(super) fn new(device: Arc<Shared>, domain: u64, config: &SrqConfig) -> Result<Self> {
         let (queue, posted) = RecvQueue::new(config.depth, config.max_sges)?;
         let receives = Receives::new(posted, domain, config.context);
-        let key = device.driver.control(|engine| engine.core.resources.receive_queues.insert(receives));
+        let key = device.driver.control(|engine| engine.scheduler.resources.receive_queues.insert(receives));
         Ok(Self(Arc::new(Inner { device, key, config: *config, queue })))
     }
 
@@ -49,13 +49,16 @@ impl SharedReceiveQueue {
     }
 
     pub fn arm_limit(&self, limit: u32) -> Result<()> {
-        self.0.device.driver.control(|engine| engine.core.resources.receive_queues[self.0.key].limit = limit);
+        self.0
+            .device
+            .driver
+            .control(|engine| engine.scheduler.resources.receive_queues[self.0.key].limit = limit);
         Ok(())
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.device.driver.control(|engine| engine.core.resources.receive_queues.remove(self.key));
+        self.device.driver.control(|engine| engine.scheduler.resources.receive_queues.remove(self.key));
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 
-use super::engine::Engine;
+use super::driver::Engine;
 use super::shared::Shared;
 use crate::error::{Error, Result};
 use crate::types::{Address, Offer, QpAttributes, QpState};
@@ -59,6 +59,6 @@ impl Steering {
     }
 
     fn attributes(&self, engine: &mut Engine) -> Option<QpAttributes> {
-        engine.core.holds(self.index, &self.state).then(|| engine.core.attributes(self.index))
+        engine.scheduler.holds(self.index, &self.state).then(|| engine.scheduler.attributes(self.index))
     }
 }

@@ -1,12 +1,12 @@
-//! What the program holds: listeners, requests and connections. Only `Listener::new` may block.
+//! What the program holds: listeners, requests and connections. None of them blocks.
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use super::bindings::Flag;
 use super::explain;
 use super::service::Service;
-use super::ties::Flag;
 use crate::device::soft::{self, Steering};
 use crate::error::{Error, Result};
 use crate::transport::cm::{self, Failure, Id, Manager, Source};
@@ -24,9 +24,8 @@ impl Listener {
     pub(super) fn new(service: Arc<Service>, port: u16, config: &ListenConfig) -> Result<Self> {
         let listener = Self { flag: Flag::new()?, id: service.listen(port, config)?, service };
         listener.service.with(|state, _| {
-            state.ties.add(&state.manager, Source::Listener(listener.id), listener.flag.clone())
+            state.bindings.add(&state.manager, Source::Listener(listener.id), listener.flag.clone())
         });
-        listener.service.check_reachable(listener.id)?;
         Ok(listener)
     }
 
@@ -42,7 +41,7 @@ impl Listener {
         let flag = Flag::new()?;
         let taken = self.service.with(|state, _| {
             let id = state.manager.take_request(self.id)?;
-            state.ties.add(&state.manager, Source::Connection(id), flag.clone());
+            state.bindings.add(&state.manager, Source::Connection(id), flag.clone());
             Some(id)
         });
         let Some(id) = taken else { return Ok(None) };
@@ -54,7 +53,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.service.with(|state, _| state.ties.remove(Source::Listener(self.id)));
+        self.service.with(|state, _| state.bindings.remove(Source::Listener(self.id)));
         self.service.stop_listening(self.id);
     }
 }
@@ -93,7 +92,7 @@ impl Request {
                 !state.manager.connection(*id).is_over() && Manager::can_accept(offer, &self.offer);
             if let Some(steering) = steering.filter(|_| is_wanted) {
                 steering.connect(offer, &self.offer)?;
-                state.ties.steer(*id, Some(steering));
+                state.bindings.steer(*id, Some(steering));
             }
             Result::Ok(state.manager.accept(now, *id, offer, private_data))
         })?;
@@ -130,10 +129,10 @@ impl Connection {
         let steering = steering(&service, offer, qp)?;
         let flag = Flag::new()?;
         let id = service.with(|state, now| {
-            state.mailbox.route(SocketAddr::new(peer.ip(), ROCE_PORT))?;
+            service.device().path(SocketAddr::new(peer.ip(), ROCE_PORT))?;
             let id = state.manager.connect(now, peer, offer, private_data, config);
-            state.ties.add(&state.manager, Source::Connection(id), flag.clone());
-            state.ties.steer(id, steering);
+            state.bindings.add(&state.manager, Source::Connection(id), flag.clone());
+            state.bindings.steer(id, steering);
             Result::Ok(id)
         })?;
         Ok(Self { service, id, flag })
@@ -168,7 +167,7 @@ impl Connection {
     }
 
     pub fn error(&self) -> Option<Error> {
-        let own = self.service.with(|state, _| state.ties.error(self.id));
+        let own = self.service.with(|state, _| state.bindings.error(self.id));
         own.or_else(|| self.read(|connection| explain::failure(connection, self.service.local().port())))
     }
 
@@ -200,7 +199,7 @@ impl Drop for Connection {
         self.service.with(|state, now| {
             state.manager.disconnect(now, self.id);
             state.flush(now);
-            state.ties.remove(Source::Connection(self.id));
+            state.bindings.remove(Source::Connection(self.id));
             state.manager.release(now, self.id);
         });
     }

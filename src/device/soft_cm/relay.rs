@@ -1,6 +1,6 @@
 //! Hands datagrams from the owner of port 4791 to other processes on the same IP address.
 //!
-//! Each listener claims an abstract Unix socket, which is unique in its network namespace and vanishes with its
+//! Each listener reserves an abstract Unix socket, which is unique in its network namespace and vanishes with its
 //! process. Such a socket has no permissions, so both ends check that the other is of the same user.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -17,12 +17,12 @@ use crate::types::Gid;
 use crate::wire::cm::{MAD_LEN, Mad, ServiceId};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-/// Each datagram comes on a connection of its own. This many are taken from one claim at a time.
+/// Each datagram comes on a connection of its own. This many are taken from one reservation at a time.
 const BURST: usize = 64;
 
 /// What a process receives datagrams for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Claim {
+pub enum Reservation {
     /// Requests for a service.
     Service(ServiceId),
     /// Other stacks' answers to the device with this UDP port.
@@ -31,45 +31,45 @@ pub enum Claim {
 
 pub struct Relay {
     ip: IpAddr,
-    claims: BTreeMap<Claim, OwnedFd>,
+    reservations: BTreeMap<Reservation, OwnedFd>,
     /// Connections whose datagram has not arrived yet.
     open: VecDeque<OwnedFd>,
 }
 
 impl Relay {
     pub fn new(ip: IpAddr) -> Self {
-        Self { ip, claims: BTreeMap::new(), open: VecDeque::new() }
+        Self { ip, reservations: BTreeMap::new(), open: VecDeque::new() }
     }
 
-    fn socket_for(&self, claim: Claim) -> io::Result<(OwnedFd, SocketAddrUnix)> {
-        let name = match claim {
-            Claim::Service(service) => {
+    fn socket_for(&self, reservation: Reservation) -> io::Result<(OwnedFd, SocketAddrUnix)> {
+        let name = match reservation {
+            Reservation::Service(service) => {
                 format!("adverb/cm/{}/{:#x}/{}", self.ip, service.0 >> 16, service.port())
             }
-            Claim::Device(port) => format!("adverb/cm/{}/device/{port}", self.ip),
+            Reservation::Device(port) => format!("adverb/cm/{}/device/{port}", self.ip),
         };
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
         Ok((socket, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
     }
 
     /// Fails with `ADDRINUSE` if any process has it. `epoll` wakes when [`Self::receive`] has work.
-    pub fn claim(&mut self, claim: Claim, epoll: BorrowedFd<'_>) -> io::Result<()> {
-        let (socket, name) = self.socket_for(claim)?;
+    pub fn reserve(&mut self, reservation: Reservation, epoll: BorrowedFd<'_>) -> io::Result<()> {
+        let (socket, name) = self.socket_for(reservation)?;
         net::bind(&socket, &name)?;
         net::listen(&socket, 1024)?;
         watch(epoll, &socket)?;
-        self.claims.insert(claim, socket);
+        self.reservations.insert(reservation, socket);
         Ok(())
     }
 
-    pub fn release(&mut self, claim: Claim) {
-        self.claims.remove(&claim);
+    pub fn release(&mut self, reservation: Reservation) {
+        self.reservations.remove(&reservation);
     }
 
-    /// Returns false if no process of this user has the claim.
-    pub fn hand_on(&self, claim: Claim, source: IpAddr, mad: &Mad) -> bool {
+    /// Returns false if no process of this user has the reservation.
+    pub fn hand_on(&self, reservation: Reservation, source: IpAddr, mad: &Mad) -> bool {
         let attempt = || {
-            let (socket, name) = self.socket_for(claim)?;
+            let (socket, name) = self.socket_for(reservation)?;
             net::connect(&socket, &name)?;
             if !is_same_user(&socket) {
                 return Err(Errno::CONNREFUSED);
@@ -94,7 +94,7 @@ impl Relay {
             result == Err(Errno::AGAIN)
         };
         self.open.retain(&mut is_pending);
-        for listener in self.claims.values() {
+        for listener in self.reservations.values() {
             let accepted = std::iter::from_fn(|| net::accept_with(listener, FLAGS).ok());
             for (count, socket) in (1..=BURST).zip(accepted) {
                 more |= count == BURST;

@@ -17,9 +17,8 @@ use handshake::DeviceId;
 use news::{Change, Incoming, MAX_PEERS, News, Outgoing};
 use routes::Routes;
 
-use super::{Capacity, Link, Opened, Origin, Properties, Route};
+use super::{Arrived, Batch, Capacity, Link, NextHop, Opened, Origin, Properties, Route};
 use crate::error::{Error, Result};
-use crate::memory::Span;
 use crate::options::Options;
 use crate::types::{Counters, DeviceKind};
 
@@ -103,8 +102,8 @@ impl Link for Shm {
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let slot = route.next_hop as usize % MAX_PEERS;
-        let is_routed = |outgoing: &Outgoing| outgoing.ticket == route.next_hop;
+        let slot = route.next_hop.0 as usize % MAX_PEERS;
+        let is_routed = |outgoing: &Outgoing| outgoing.ticket == route.next_hop.0;
         if !self.outgoing[slot].as_ref().is_some_and(is_routed) {
             self.catch_up();
         }
@@ -117,6 +116,10 @@ impl Link for Shm {
             self.unflushed.push(slot);
         }
         true
+    }
+
+    fn send_batch(&mut self, _: &Batch<'_>, _: impl FnMut(usize, &mut [u8])) -> usize {
+        unreachable!("its routes carry no datagrams")
     }
 
     #[inline]
@@ -135,7 +138,7 @@ impl Link for Shm {
     }
 
     #[inline]
-    fn receive(&mut self, mut deliver: impl FnMut(&Origin, Span<'_>)) -> bool {
+    fn receive(&mut self, mut deliver: impl FnMut(&Origin, Arrived<'_>)) -> bool {
         if self.news.is_waiting() || self.has_orphans {
             self.catch_up();
         }
@@ -145,10 +148,11 @@ impl Link for Shm {
                 continue;
             }
             received = true;
-            let mut origin = Origin { source: *source, traffic_class: 0, hop_limit: 64 };
+            let mut origin =
+                Origin { source: *source, traffic_class: 0, hop_limit: 64, next_hop: NextHop::default() };
             let drained = ring.drain(BURST_BYTES, |traffic_class, packet| {
                 origin.traffic_class = traffic_class;
-                deliver(&origin, packet);
+                deliver(&origin, Arrived::Packet(packet));
             });
             damaged = drained.err().map(|_| index).or(damaged);
         }

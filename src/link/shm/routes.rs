@@ -15,7 +15,7 @@ use super::news::{Change, MAX_PEERS, Newsdesk, Outgoing};
 use super::porter::Porter;
 use super::ring::Writer;
 use crate::error::{Error, Result};
-use crate::link::{Control, Route};
+use crate::link::{Control, NextHop, Route};
 
 /// Large enough that headers cost nothing, and small enough that both sides copy one message at the same time.
 pub const MTU: u32 = 16 * 1024;
@@ -110,10 +110,10 @@ impl Control for Routes {
                 receivers.insert(receiver)
             }
         };
-        Ok(Route { peer: id.address(), mtu: MTU, next_hop: receivers[slot].ticket })
+        Ok(Route { peer: id.address(), mtu: MTU, datagram: 0, next_hop: NextHop(receivers[slot].ticket) })
     }
 
-    fn wakeup(&self) -> BorrowedFd<'_> {
-        self.news.doorbell()
+    fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.news.doorbell()]
     }
 }

@@ -1,21 +1,24 @@
 //! Puts headers and an ICRC around outgoing packets. Both depend only on route and length, so they are kept.
 
-use crate::link::Route;
+use crate::link::{Lane, NextHop, Route};
 use crate::wire::icrc::{self, Seed};
 use crate::xsk::{Envelope, Headers};
 
 /// A message has packets of up to three lengths, and ACKs have another.
 const TEMPLATES: usize = 4;
+/// Lanes send from the dynamic ports (RFC 6335), as NICs do. Nothing comes back to them.
+const LANE_PORTS: u16 = 0xc000;
 
 /// A MAC address as [`Route::next_hop`].
-pub fn next_hop([a, b, c, d, e, f]: [u8; 6]) -> u64 {
-    u64::from_le_bytes([a, b, c, d, e, f, 0, 0])
+pub fn next_hop([a, b, c, d, e, f]: [u8; 6]) -> NextHop {
+    NextHop(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
 }
 
 /// What the frames for one route, traffic class and length share.
 #[derive(Clone, Copy)]
 pub struct Template {
     route: Route,
+    lane: Lane,
     traffic_class: u8,
     length: usize,
     headers: Headers,
@@ -23,12 +26,16 @@ pub struct Template {
 }
 
 impl Template {
-    fn new(ours: &Envelope, route: Route, traffic_class: u8, length: usize) -> Self {
-        let [destination_mac @ .., _, _] = route.next_hop.to_le_bytes();
-        let headers =
-            Envelope { destination_mac, destination: route.peer, traffic_class, ..*ours }.headers(length);
+    fn new(ours: &Envelope, route: Route, lane: Lane, traffic_class: u8, length: usize) -> Self {
+        let [destination_mac @ .., _, _] = route.next_hop.0.to_le_bytes();
+        let mut source = ours.source;
+        if lane != Lane::SHARED {
+            source.set_port(LANE_PORTS | lane.0);
+        }
+        let headers = Envelope { source, destination_mac, destination: route.peer, traffic_class, ..*ours }
+            .headers(length);
         let seed = Seed::of_headers(&headers.as_bytes()[ours.ip_at()..]).unwrap_or_default();
-        Self { route, traffic_class, length, headers, seed }
+        Self { route, lane, traffic_class, length, headers, seed }
     }
 
     #[inline]
@@ -36,10 +43,17 @@ impl Template {
         self.headers.as_bytes().len() + self.length
     }
 
+    /// Writes the headers, and returns the place for what follows them.
     #[inline]
-    pub fn write(&self, frame: &mut [u8], fill: impl FnOnce(&mut [u8])) {
+    pub fn begin<'f>(&self, frame: &'f mut [u8]) -> &'f mut [u8] {
         let (headers, packet) = frame.split_at_mut(self.headers.as_bytes().len());
         headers.copy_from_slice(self.headers.as_bytes());
+        packet
+    }
+
+    #[inline]
+    pub fn write(&self, frame: &mut [u8], fill: impl FnOnce(&mut [u8])) {
+        let packet = self.begin(frame);
         fill(packet);
         icrc::seal(self.seed, packet);
     }
@@ -54,7 +68,13 @@ pub struct Framing {
 impl Framing {
     /// `ours` gives the sender's half of every frame.
     pub fn new(ours: Envelope) -> Self {
-        let unused = Template::new(&ours, Route { peer: ours.source, mtu: 0, next_hop: 0 }, 0, 0);
+        let unused = Template::new(
+            &ours,
+            Route { peer: ours.source, mtu: 0, datagram: 0, next_hop: NextHop::default() },
+            Lane::SHARED,
+            0,
+            0,
+        );
         Self { ours, templates: [unused; TEMPLATES], oldest: 0 }
     }
 
@@ -63,13 +83,16 @@ impl Framing {
     }
 
     #[inline]
-    pub fn template(&mut self, route: &Route, traffic_class: u8, length: usize) -> &Template {
+    pub fn template(&mut self, route: &Route, lane: Lane, traffic_class: u8, length: usize) -> &Template {
         let fits = |kept: &Template| {
-            kept.length == length && kept.traffic_class == traffic_class && kept.route == *route
+            kept.length == length
+                && kept.traffic_class == traffic_class
+                && kept.lane == lane
+                && kept.route == *route
         };
         let at = self.templates.iter().position(fits).unwrap_or_else(|| {
             let at = self.oldest;
-            self.templates[at] = Template::new(&self.ours, *route, traffic_class, length);
+            self.templates[at] = Template::new(&self.ours, *route, lane, traffic_class, length);
             self.oldest = (at + 1) % TEMPLATES;
             at
         });

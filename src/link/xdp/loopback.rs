@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
-use crate::link::Origin;
-use crate::memory::Span;
+use crate::link::{Arrived, Origin};
+use crate::wire::channel::DATAGRAM;
 
 const MAX_BYTES: usize = 128 * 1024;
 const MAX_PACKETS: usize = 256;
@@ -39,7 +39,7 @@ impl Loopback {
 
     /// Delivers all that wait. Returns false if there were none.
     #[inline]
-    pub fn receive(&mut self, deliver: &mut impl FnMut(&Origin, Span<'_>)) -> bool {
+    pub fn receive(&mut self, deliver: &mut impl FnMut(&Origin, Arrived<'_>)) -> bool {
         if self.is_empty() {
             return false;
         }
@@ -47,7 +47,20 @@ impl Loopback {
         for (length, traffic_class) in self.packets.drain(..) {
             let packet;
             (packet, rest) = rest.split_at(length);
-            deliver(&Origin { source: self.local, traffic_class, hop_limit: HOP_LIMIT }, packet.into());
+            let origin = Origin {
+                source: self.local,
+                traffic_class,
+                hop_limit: HOP_LIMIT,
+                next_hop: super::OURSELVES,
+            };
+            deliver(
+                &origin,
+                if packet[0] == DATAGRAM {
+                    Arrived::Datagrams(packet)
+                } else {
+                    Arrived::Packet(packet.into())
+                },
+            );
         }
         true
     }

@@ -1,4 +1,4 @@
-//! RoCEv2 over AF_XDP rings. Receiving makes no system call, and sending makes one for up to 32 packets.
+//! AF_XDP rings. Receiving makes no system call, and sending makes one for up to 32 packets.
 
 #![forbid(unsafe_code)]
 
@@ -7,7 +7,7 @@ mod loopback;
 mod unpacking;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -16,19 +16,19 @@ use loopback::Loopback;
 use rustix::event::epoll;
 use unpacking::Unpacker;
 
-use super::{Capacity, Control, Link, Opened, Origin, Properties, Route};
+use super::{Arrived, Batch, Capacity, Control, Lane, Link, NextHop, Opened, Origin, Properties, Route};
 use crate::error::{Error, Result};
-use crate::memory::Span;
+use crate::fork::CloseOnFork;
 use crate::net::{self, LocalAddress};
 use crate::options::Options;
 use crate::types::{Counters, DeviceKind};
-use crate::wire::{self, ROCE_PORT};
+use crate::wire::{self, ROCE_PORT, ip, ports};
 use crate::xsk::{Config, Router, Socket};
 
 /// Frames for each `receive`: few enough that their ACK keeps the sender going.
 const BURST: usize = 64;
 /// The next hop of a route to this very device. No MAC address has these upper bits.
-const OURSELVES: u64 = u64::MAX;
+const OURSELVES: NextHop = NextHop(u64::MAX);
 const MAX_PACKET: usize = wire::MAX_HEADERS_LEN + 4096 + wire::ICRC_LEN;
 
 pub struct Xdp {
@@ -39,6 +39,7 @@ pub struct Xdp {
     /// The kernel takes no frames, because the interface is down or gone.
     down: bool,
     discarded: u64,
+    last_lane: u16,
 }
 
 struct XdpControl {
@@ -46,6 +47,10 @@ struct XdpControl {
     wakeup: OwnedFd,
     local: SocketAddr,
     mtu: u32,
+    /// The longest datagram that a frame holds.
+    datagram: u16,
+    /// Keeps other programs from answering in this device's name.
+    _alternate: Option<CloseOnFork<UdpSocket>>,
 }
 
 /// Opens rings on `target`: an interface, or one of its IP addresses or subnets.
@@ -59,6 +64,11 @@ pub fn open(target: &str, options: &mut Options) -> Result<Opened<Xdp>> {
     let framing = Framing::new(socket.router().envelope([0; 6], local, local));
     let mtu =
         net::path_mtu((info.max_frame - framing.link_header_len()) as u32, address.ip, &address.interface)?;
+    let datagram =
+        (info.max_frame - framing.link_header_len() - ip::headers_len(address.ip)).min(MAX_PACKET) as u16;
+    let hold_alternate =
+        || UdpSocket::bind(address.scoped(address.ip, ports::ALTERNATE)).ok().map(CloseOnFork::new);
+    let _alternate = (config.port == ROCE_PORT).then(hold_alternate).flatten();
     let is_first = LocalAddress::find(&address.interface).is_ok_and(|first| first == address);
     let properties = Properties {
         kind: DeviceKind::Xdp,
@@ -71,9 +81,18 @@ pub fn open(target: &str, options: &mut Options) -> Result<Opened<Xdp>> {
         capacity: Capacity { packets: info.ring_size / 2, bytes: info.ring_size * 1024 },
     };
     let wakeup = watch(&socket).map_err(|e| Error::os("watch AF_XDP sockets", e))?;
-    let control = Box::new(XdpControl { router: socket.router().clone(), wakeup, local, mtu });
+    let control =
+        Box::new(XdpControl { router: socket.router().clone(), wakeup, local, mtu, datagram, _alternate });
     let (unpacker, loopback) = (Unpacker::default(), Loopback::new(local));
-    let link = Xdp { socket, framing, unpacker, loopback, down: false, discarded: 0 };
+    let link = Xdp {
+        socket,
+        framing,
+        unpacker,
+        loopback,
+        down: false,
+        discarded: 0,
+        last_lane: crate::random::u64() as u16,
+    };
     Ok(Opened { link, control, properties })
 }
 
@@ -143,10 +162,36 @@ impl Link for Xdp {
             self.discard(length, fill);
             return true;
         }
-        let template = self.framing.template(route, traffic_class, length);
+        let template = self.framing.template(route, Lane::SHARED, traffic_class, length);
         let Ok(frame) = self.socket.reserve(template.frame_len()) else { return false };
         template.write(frame, fill);
         true
+    }
+
+    #[inline]
+    fn send_batch(&mut self, batch: &Batch<'_>, mut fill: impl FnMut(usize, &mut [u8])) -> usize {
+        let Batch { route, lane, traffic_class, segment, length } = *batch;
+        let lengths = (0..length).step_by(segment).map(|start| segment.min(length - start));
+        let send = |&(index, length): &(usize, usize)| {
+            if route.next_hop == OURSELVES {
+                return self.loopback.send(traffic_class, length, |datagram| fill(index, datagram));
+            }
+            if self.socket.has_full_batch() || self.down {
+                self.transmit();
+            }
+            if self.down {
+                self.discarded += 1;
+                return true;
+            }
+            let template = self.framing.template(route, lane, traffic_class, length);
+            self.socket.reserve(template.frame_len()).map(|frame| fill(index, template.begin(frame))).is_ok()
+        };
+        lengths.enumerate().take_while(send).count()
+    }
+
+    fn open_lane(&mut self, _: &Route, _: usize) -> Option<Lane> {
+        self.last_lane = self.last_lane % 0x3fff + 1;
+        Some(Lane(self.last_lane))
     }
 
     #[inline]
@@ -156,7 +201,7 @@ impl Link for Xdp {
     }
 
     #[inline]
-    fn receive(&mut self, mut deliver: impl FnMut(&Origin, Span<'_>)) -> bool {
+    fn receive(&mut self, mut deliver: impl FnMut(&Origin, Arrived<'_>)) -> bool {
         let looped = self.loopback.receive(&mut deliver);
         self.socket.receive(BURST, |frame| self.unpacker.unpack(frame.bytes, &mut deliver)) > 0 || looped
     }
@@ -179,14 +224,15 @@ impl Link for Xdp {
 impl Control for XdpControl {
     fn route(&self, peer: SocketAddr) -> Result<Route> {
         if peer == self.local {
-            return Ok(Route { peer, mtu: self.mtu, next_hop: OURSELVES });
+            return Ok(Route { peer, mtu: self.mtu, datagram: self.datagram, next_hop: OURSELVES });
         }
         let (envelope, ip_mtu) = self.router.find(peer)?;
         let mtu = net::path_mtu(ip_mtu, peer.ip(), &format!("the route to {}", peer.ip()))?.min(self.mtu);
-        Ok(Route { peer, mtu, next_hop: framing::next_hop(envelope.destination_mac) })
+        let datagram = (ip_mtu as usize - ip::headers_len(peer.ip())).min(self.datagram.into()) as u16;
+        Ok(Route { peer, mtu, datagram, next_hop: framing::next_hop(envelope.destination_mac) })
     }
 
-    fn wakeup(&self) -> BorrowedFd<'_> {
-        self.wakeup.as_fd()
+    fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.wakeup.as_fd()]
     }
 }

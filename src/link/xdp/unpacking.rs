@@ -6,9 +6,9 @@
 use std::iter;
 
 use super::MAX_PACKET;
-use crate::link::Origin;
-use crate::memory::Span;
+use crate::link::{Arrived, Origin};
 use crate::types::Counters;
+use crate::wire::channel::DATAGRAM;
 use crate::wire::icrc::{self, Seed};
 use crate::wire::{BTH_LEN, ICRC_LEN};
 use crate::xsk::Envelope;
@@ -24,22 +24,28 @@ pub struct Unpacker {
 
 impl Unpacker {
     #[inline]
-    pub fn unpack(&mut self, frame: &[u8], deliver: &mut impl FnMut(&Origin, Span<'_>)) {
+    pub fn unpack(&mut self, frame: &[u8], deliver: &mut impl FnMut(&Origin, Arrived<'_>)) {
         let Some((envelope, payload)) =
             Envelope::parse(frame).filter(|(_, payload)| payload.len() >= MIN_PACKET)
         else {
             self.counters.dropped_malformed += 1;
             return;
         };
-        let Envelope { source, traffic_class, hop_limit, .. } = envelope;
-        let origin = Origin { source, traffic_class, hop_limit };
+        let Envelope { source, traffic_class, hop_limit, source_mac, .. } = envelope;
+        let origin =
+            Origin { source, traffic_class, hop_limit, next_hop: super::framing::next_hop(source_mac) };
         let (headers, packet) = (&frame[envelope.ip_at()..payload.start], &frame[payload]);
-        if packet.len() <= MAX_PACKET && Seed::of_headers(headers).is_some_and(|seed| is_sealed(seed, packet))
+        if packet[0] == DATAGRAM {
+            deliver(&origin, Arrived::Datagrams(packet));
+        } else if packet.len() <= MAX_PACKET
+            && Seed::of_headers(headers).is_some_and(|seed| is_sealed(seed, packet))
         {
-            deliver(&origin, packet.into());
+            deliver(&origin, Arrived::Packet(packet.into()));
         } else {
             let first_id = u16::from_be_bytes([headers[4], headers[5]]);
-            self.unpack_batch(&envelope, first_id, packet, &mut |packet| deliver(&origin, packet.into()));
+            self.unpack_batch(&envelope, first_id, packet, &mut |packet| {
+                deliver(&origin, Arrived::Packet(packet.into()))
+            });
         }
     }
 
@@ -105,7 +111,11 @@ mod tests {
 
     fn lengths_in(unpacker: &mut Unpacker, frame: &[u8]) -> Vec<usize> {
         let mut lengths = Vec::new();
-        unpacker.unpack(frame, &mut |_, packet| lengths.push(packet.len()));
+        unpacker.unpack(frame, &mut |_, arrived| {
+            if let Arrived::Packet(packet) = arrived {
+                lengths.push(packet.len())
+            }
+        });
         lengths
     }
 

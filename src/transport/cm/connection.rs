@@ -4,6 +4,7 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::net::SocketAddr;
 
+use crate::time::{Instant, Interval};
 use crate::types::{ConnectionEvent, Offer};
 use crate::wire::cm::{Message, PortSpace, RejectReason, ServiceId};
 
@@ -43,7 +44,7 @@ pub(super) enum State {
 pub(super) enum Holder {
     Backlog,
     Program,
-    Nobody { since: u64 },
+    Nobody { since: Instant },
 }
 
 /// A connection, or an exchange with a datagram service.
@@ -72,11 +73,11 @@ pub struct Connection {
     pub(super) events: VecDeque<ConnectionEvent>,
     pub(super) peer_is_deciding: bool,
     pub(super) last_sent: Option<Message>,
-    pub(super) timer: Option<u64>,
-    pub(super) wait: u64,
-    pub(super) give_up_at: u64,
+    pub(super) timer: Option<Instant>,
+    pub(super) wait: Interval,
+    pub(super) give_up_at: Instant,
     /// Until then, a request that finds no listener is repeated.
-    pub(super) grace_ends_at: u64,
+    pub(super) grace_ends_at: Instant,
 }
 
 impl Connection {
@@ -105,9 +106,9 @@ impl Connection {
             peer_is_deciding: false,
             last_sent: None,
             timer: None,
-            wait: 0,
-            give_up_at: 0,
-            grace_ends_at: 0,
+            wait: Interval::ZERO,
+            give_up_at: Instant::ZERO,
+            grace_ends_at: Instant::ZERO,
         }
     }
 

@@ -5,6 +5,7 @@ use core::net::{IpAddr, SocketAddr};
 use super::compose::{self, Request};
 use super::connection::{Connection, Failure, Holder, State};
 use super::{CONFIRM_TIME, Id, Manager, Source};
+use crate::time::Instant;
 use crate::types::{ConnectionEvent, QpType};
 use crate::wire::ROCE_PORT;
 use crate::wire::cm::{Drep, Dreq, Mad, Message, Mra, Rej, RejectReason, Rep, SidrRep, Subject};
@@ -15,7 +16,7 @@ const NEEDS_STANDARD_PORT: &[u8] = b"adverb: this listener's device does not hav
 
 impl Manager {
     /// Takes a datagram whose IP source is `from`.
-    pub fn handle_datagram(&mut self, now: u64, from: IpAddr, mad: &Mad) {
+    pub fn handle_datagram(&mut self, now: Instant, from: IpAddr, mad: &Mad) {
         let (device, transaction) = (SocketAddr::new(from, mad.udp_port), mad.transaction);
         match &mad.message {
             Message::Req(req) => self.on_request(device, transaction, &Request::for_connection(device, req)),
@@ -52,7 +53,7 @@ impl Manager {
         device.port() == 0 && self.local.port() != ROCE_PORT
     }
 
-    fn is_in_grace(&self, now: u64, id: Id) -> bool {
+    fn is_in_grace(&self, now: Instant, id: Id) -> bool {
         now < self.connection(id).grace_ends_at
     }
 
@@ -62,7 +63,10 @@ impl Manager {
         }
         if let Err(reason) = self.admit(device, transaction, request) {
             let why = if reason == RejectReason::UNSUPPORTED { NEEDS_STANDARD_PORT } else { &[] };
-            self.send(device, transaction, request.refusal(reason, why));
+            // Only the owner of port 4791 speaks for the whole address.
+            if reason != RejectReason::INVALID_SERVICE || self.local.port() == ROCE_PORT {
+                self.send(device, transaction, request.refusal(reason, why));
+            }
         }
     }
 
@@ -128,7 +132,7 @@ impl Manager {
         self.tell_peer(id, Mra { local_id: id.0, remote_id, subject, service_time: SERVICE_TIME }.into());
     }
 
-    fn on_mra(&mut self, now: u64, device: SocketAddr, mra: &Mra) {
+    fn on_mra(&mut self, now: Instant, device: SocketAddr, mra: &Mra) {
         match self.find(device.ip(), mra.remote_id, mra.local_id) {
             // The program's timeout stands, and repeats go on, so that a lost REJ is sent again.
             Some((id, State::Requesting)) => self.entry(id).peer_is_deciding = true,
@@ -137,7 +141,7 @@ impl Manager {
         }
     }
 
-    fn on_rej(&mut self, now: u64, device: SocketAddr, rej: &Rej) {
+    fn on_rej(&mut self, now: Instant, device: SocketAddr, rej: &Rej) {
         let ours = match rej.remote_id {
             0 => self.requests.get(&(device, rej.local_id)).map_or(0, |id| id.0),
             named => named,
@@ -145,6 +149,11 @@ impl Manager {
         let Some((id, state)) = self.find(device.ip(), ours, rej.local_id) else { return };
         match state {
             State::Closed => {}
+            // A device of commit 2b0652a on a later port refuses requests that are not for it.
+            State::Requesting
+                if rej.local_id == 0
+                    && !matches!(device.port(), 0 | ROCE_PORT)
+                    && rej.reason == RejectReason::INVALID_SERVICE => {}
             State::Requesting if rej.reason == RejectReason::INVALID_SERVICE && self.is_in_grace(now, id) => {
             }
             // A refusal of the request, once it has been accepted, answers a late copy.
@@ -159,7 +168,7 @@ impl Manager {
         }
     }
 
-    fn on_rep(&mut self, now: u64, device: SocketAddr, transaction: u64, rep: &Rep) {
+    fn on_rep(&mut self, now: Instant, device: SocketAddr, transaction: u64, rep: &Rep) {
         let found = self.find(device.ip(), rep.remote_id, rep.local_id);
         match found.filter(|&(id, _)| !self.connection(id).incoming && !self.connection(id).is_datagram()) {
             Some((id, State::Requesting)) => {
@@ -189,7 +198,7 @@ impl Manager {
         }
     }
 
-    fn on_sidr_rep(&mut self, now: u64, device: SocketAddr, rep: &SidrRep) {
+    fn on_sidr_rep(&mut self, now: Instant, device: SocketAddr, rep: &SidrRep) {
         let Some((id, State::Requesting)) = self.find(device.ip(), rep.request_id, 0) else { return };
         if rep.status == SidrRep::NO_SERVICE && self.is_in_grace(now, id) {
             return;
@@ -211,7 +220,7 @@ impl Manager {
         }
     }
 
-    fn on_dreq(&mut self, now: u64, device: SocketAddr, transaction: u64, dreq: &Dreq) {
+    fn on_dreq(&mut self, now: Instant, device: SocketAddr, transaction: u64, dreq: &Dreq) {
         let found = self.find(device.ip(), dreq.remote_id, dreq.local_id);
         match found.filter(|&(id, _)| self.connection(id).offer.endpoint.qpn == dreq.remote_qpn) {
             Some((id, State::Accepting)) => {
@@ -229,5 +238,7 @@ impl Manager {
         }
         // An unknown connection is confirmed too, since the first DREP may have been lost.
         self.send(device, transaction, Drep { local_id: dreq.remote_id, remote_id: dreq.local_id }.into());
+        let is_repeat = found.is_none_or(|(_, state)| state == State::Closed);
+        self.copy_to_later_ports((is_repeat && device.port() == ROCE_PORT).into());
     }
 }

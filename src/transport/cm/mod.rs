@@ -10,7 +10,7 @@
 //! Closed     <------- DREP --------
 //! ```
 //!
-//! It touches no queue pair and reads no clock: times are nanoseconds, passed in. After each call, drain
+//! It touches no queue pair and reads no clock: time is passed in. After each call, drain
 //! [`Manager::poll_transmit`] and [`Manager::poll_wakeup`].
 //!
 //! Peers cannot make it grow. It keeps the connections that the program holds, each listener's backlog, and
@@ -27,29 +27,32 @@ mod tests;
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
+use alloc::vec::Vec;
 use core::net::SocketAddr;
 
 pub use compose::{PrivateDataLimits, requester_port};
 pub use connection::{Connection, Failure};
 use connection::{Holder, State};
 
+use crate::time::{Instant, Interval};
 use crate::types::{ConnectionEvent, ListenConfig};
-use crate::wire::ROCE_PORT;
 use crate::wire::cm::{Mad, Message, RejectReason, ServiceId};
+use crate::wire::{ROCE_PORT, ports};
 
 /// The most connections kept after the program has let them go. Beyond it, the oldest is forgotten.
 pub const MAX_RELEASED: usize = 4096;
 
-const MILLISECOND: u64 = 1_000_000;
 /// The first wait for an answer. It doubles, up to [`LONGEST_WAIT`].
-const FIRST_WAIT: u64 = 50 * MILLISECOND;
-const LONGEST_WAIT: u64 = 1000 * MILLISECOND;
+const FIRST_WAIT: Interval = Interval::millis(50);
+const LONGEST_WAIT: Interval = Interval::millis(1000);
+/// The later ports that each repeat of an unanswered request tries. All of them are tried just once.
+const DETOURS: [u8; 5] = [0, 4, 16, ports::SLOTS, 4];
 /// How long a REP is repeated after the peer's last sign of life: the 15 retries of a second that a REQ announces.
-const CONFIRM_TIME: u64 = 16_000 * MILLISECOND;
+const CONFIRM_TIME: Interval = Interval::millis(16_000);
 /// How long a DREQ is repeated. The peer has often just exited, and the program may be waiting.
-const DISCONNECT_TIME: u64 = 3000 * MILLISECOND;
+const DISCONNECT_TIME: Interval = Interval::millis(3000);
 /// How long an answered request is remembered: longer than the kernel's 15 repeats of 4.3 s.
-const REMEMBER_TIME: u64 = 70_000 * MILLISECOND;
+const REMEMBER_TIME: Interval = Interval::millis(70_000);
 
 /// This side's name for a connection. It is random, and never 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,9 +82,9 @@ pub struct Manager {
     connections: BTreeMap<Id, Connection>,
     /// Incoming connections by the requester's device and its name for them, to tell a repeat from a new request.
     requests: BTreeMap<(SocketAddr, u32), Id>,
-    timers: BTreeSet<(u64, Id)>,
+    timers: BTreeSet<(Instant, Id)>,
     /// Connections that the program has let go, by when.
-    released: BTreeSet<(u64, Id)>,
+    released: BTreeSet<(Instant, Id)>,
     transmits: VecDeque<(SocketAddr, Mad)>,
     wakeups: BTreeSet<Source>,
 }
@@ -136,17 +139,18 @@ impl Manager {
     }
 
     /// When [`Self::handle_timeout`] is next due.
-    pub fn next_deadline(&self) -> Option<u64> {
+    pub fn next_deadline(&self) -> Option<Instant> {
         self.timers.first().map(|&(due, _)| due)
     }
 
     /// Repeats what is unanswered, and gives up on what has waited too long.
-    pub fn handle_timeout(&mut self, now: u64) {
+    pub fn handle_timeout(&mut self, now: Instant) {
         while let Some(&(_, id)) = self.timers.first().filter(|&&(due, _)| due <= now) {
             let connection = self.entry(id);
             if now < connection.give_up_at {
-                connection.wait = (2 * connection.wait).min(LONGEST_WAIT);
-                self.send_and_wait(now, id);
+                connection.wait = (connection.wait * 2).min(LONGEST_WAIT);
+                self.repeat(id);
+                self.wait(now, id);
                 continue;
             }
             match connection.state {
@@ -205,26 +209,65 @@ impl Manager {
     fn repeat(&mut self, id: Id) {
         if let Some(message) = self.connection(id).last_sent {
             self.tell_peer(id, message);
+            self.copy_to_later_ports(self.detours(id));
+        }
+    }
+
+    /// Port 4791 may be dropped, or its owner stopped, so a repeat tries others. Any adverb device at the address
+    /// can hand a request on to its listener; anything else goes only to the owner's second port.
+    fn detours(&self, id: Id) -> u8 {
+        let connection = self.connection(id);
+        if connection.state != State::Requesting || connection.peer_is_deciding {
+            return (connection.device.port() == ROCE_PORT || connection.state == State::Requesting).into();
+        }
+        let repeats = (connection.wait.as_nanos() / FIRST_WAIT.as_nanos()).ilog2() as usize;
+        DETOURS[repeats.min(DETOURS.len() - 1)]
+    }
+
+    /// If the last datagram goes to port 4791, sends it to the first `count` later ports too.
+    fn copy_to_later_ports(&mut self, count: u8) {
+        let Some(&(to, mad)) = self.transmits.back().filter(|(to, _)| to.port() == ROCE_PORT) else { return };
+        let later = (0..count).map(|slot| SocketAddr::new(to.ip(), ports::ALTERNATE + u16::from(slot)));
+        self.transmits.extend(later.map(|to| (to, mad)));
+    }
+
+    /// Ends the connections of the queue pairs with these numbers, whose peers have gone.
+    pub fn handle_lost_peers(&mut self, now: Instant, qpns: &[u32]) {
+        if qpns.is_empty() {
+            return;
+        }
+        let is_lost = |connection: &Connection| {
+            matches!(connection.state, State::Accepting | State::Established | State::Disconnecting)
+                && qpns.contains(&connection.offer.endpoint.qpn)
+        };
+        let lost: Vec<Id> =
+            self.connections.iter().filter(|(_, it)| is_lost(it)).map(|(&id, _)| id).collect();
+        for id in lost {
+            match self.connections.get(&id).map(|connection| connection.state) {
+                Some(State::Accepting) => self.fail(now, id, Failure::NotConfirmed),
+                Some(_) => self.close(now, id, ConnectionEvent::Disconnected),
+                None => {}
+            }
         }
     }
 
     /// Enters a state in which `message` is repeated until it is answered, for at most `patience`.
-    fn ask(&mut self, now: u64, id: Id, state: State, message: Message, patience: u64) {
+    fn ask(&mut self, now: Instant, id: Id, state: State, message: Message, patience: Interval) {
         let connection = self.entry(id);
         connection.state = state;
         connection.last_sent = Some(message);
         connection.wait = FIRST_WAIT;
-        connection.give_up_at = now.saturating_add(patience);
-        self.send_and_wait(now, id);
+        connection.give_up_at = now + patience;
+        self.tell_peer(id, message);
+        self.wait(now, id);
     }
 
-    fn send_and_wait(&mut self, now: u64, id: Id) {
-        self.repeat(id);
+    fn wait(&mut self, now: Instant, id: Id) {
         let connection = self.connection(id);
         self.set_timer(id, Some((now + connection.wait).min(connection.give_up_at)));
     }
 
-    fn set_timer(&mut self, id: Id, due: Option<u64>) {
+    fn set_timer(&mut self, id: Id, due: Option<Instant>) {
         if let Some(old) = core::mem::replace(&mut self.entry(id).timer, due) {
             self.timers.remove(&(old, id));
         }
@@ -249,12 +292,12 @@ impl Manager {
         }
     }
 
-    fn fail(&mut self, now: u64, id: Id, failure: Failure) {
+    fn fail(&mut self, now: Instant, id: Id, failure: Failure) {
         self.entry(id).failure = Some(failure);
         self.close(now, id, ConnectionEvent::Failed);
     }
 
-    fn close(&mut self, now: u64, id: Id, last_event: ConnectionEvent) {
+    fn close(&mut self, now: Instant, id: Id, last_event: ConnectionEvent) {
         self.settle(id, State::Closed, last_event);
         match self.connection(id).holder {
             Holder::Program => {}
@@ -271,7 +314,7 @@ impl Manager {
     }
 
     /// Takes over a connection that is closed or disconnecting.
-    fn let_go(&mut self, now: u64, id: Id) {
+    fn let_go(&mut self, now: Instant, id: Id) {
         if self.released.len() >= MAX_RELEASED
             && let Some(&(_, oldest)) = self.released.first()
         {
@@ -285,7 +328,7 @@ impl Manager {
     }
 
     /// A listener remembers a closed connection, so that a late repeat of its request does not open another.
-    fn retire(&mut self, now: u64, id: Id) {
+    fn retire(&mut self, now: Instant, id: Id) {
         let connection = self.entry(id);
         if connection.incoming {
             connection.give_up_at = now;

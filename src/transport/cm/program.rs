@@ -3,10 +3,10 @@
 use alloc::collections::VecDeque;
 use alloc::collections::btree_map::Entry;
 use core::net::SocketAddr;
-use core::time::Duration;
 
 use super::connection::{Connection, Failure, Holder, State};
 use super::{CONFIRM_TIME, DISCONNECT_TIME, Id, Listener, Manager, Source, compose};
+use crate::time::Instant;
 use crate::types::{ConnectConfig, ConnectionEvent, ListenConfig, Offer, QpType};
 use crate::wire::cm::{Dreq, RejectReason, Rtu, ServiceId};
 
@@ -34,7 +34,7 @@ impl Manager {
     }
 
     /// Stops, and refuses the requests that were not taken.
-    pub fn stop_listening(&mut self, now: u64, service: ServiceId) {
+    pub fn stop_listening(&mut self, now: Instant, service: ServiceId) {
         for id in self.listeners.remove(&service).into_iter().flat_map(|listener| listener.waiting) {
             self.reject(now, id, RejectReason::INVALID_SERVICE, &[]);
         }
@@ -57,7 +57,7 @@ impl Manager {
     /// Asks for a connection, which the program must release in the end.
     pub fn connect(
         &mut self,
-        now: u64,
+        now: Instant,
         peer: SocketAddr,
         offer: &Offer,
         private_data: &[u8],
@@ -71,12 +71,11 @@ impl Manager {
             peer,
             compose::transaction(self.local, id),
         );
-        let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(u64::MAX);
         connection.offer = *offer;
-        connection.grace_ends_at = now.saturating_add(nanoseconds(config.listener_grace));
+        connection.grace_ends_at = now + config.listener_grace.into();
         let request = compose::request(self.guid_for(id), id, &connection, private_data);
         self.connections.insert(id, connection);
-        self.ask(now, id, State::Requesting, request, nanoseconds(config.timeout));
+        self.ask(now, id, State::Requesting, request, config.timeout.into());
         id
     }
 
@@ -84,7 +83,7 @@ impl Manager {
     ///
     /// Only an adverb device can lower its path MTU to the offer's. Another stack's request is then refused, and
     /// this returns false.
-    pub fn accept(&mut self, now: u64, id: Id, offer: &Offer, private_data: &[u8]) -> bool {
+    pub fn accept(&mut self, now: Instant, id: Id, offer: &Offer, private_data: &[u8]) -> bool {
         let connection = self.entry(id);
         if connection.state != State::Waiting {
             return true;
@@ -110,7 +109,7 @@ impl Manager {
     }
 
     /// Refuses a request, or an acceptance that is not yet confirmed. Otherwise it does nothing.
-    pub fn reject(&mut self, now: u64, id: Id, reason: RejectReason, private_data: &[u8]) {
+    pub fn reject(&mut self, now: Instant, id: Id, reason: RejectReason, private_data: &[u8]) {
         if matches!(self.connection(id).state, State::Waiting | State::Replied) {
             self.refuse(id, reason, private_data);
             self.fail(now, id, Failure::Rejected(reason));
@@ -125,7 +124,7 @@ impl Manager {
     }
 
     /// Ends a connection, or the attempt at one.
-    pub fn disconnect(&mut self, now: u64, id: Id) {
+    pub fn disconnect(&mut self, now: Instant, id: Id) {
         let Connection { state, remote_id, peer_offer, .. } = *self.connection(id);
         match state {
             State::Requesting | State::Replied | State::Waiting => {
@@ -147,7 +146,7 @@ impl Manager {
     }
 
     /// Disconnects, and ends the program's hold on `id`.
-    pub fn release(&mut self, now: u64, id: Id) {
+    pub fn release(&mut self, now: Instant, id: Id) {
         self.disconnect(now, id);
         self.let_go(now, id);
     }

@@ -7,12 +7,13 @@ use core::time::Duration;
 use ConnectionEvent::{Accepted, Disconnected, Established, Failed};
 
 use super::*;
+use crate::time::{Instant, Interval};
 use crate::types::{ConnectConfig, Endpoint, Offer, QpType};
 use crate::wire::cm::{Dreq, Rej, Subject};
 
 const CLIENT: usize = 0;
 const SERVER: usize = 1;
-const SECOND: u64 = 1000 * MILLISECOND;
+const SECOND: Interval = Interval::millis(1000);
 const PORT: u16 = 7000;
 
 fn random(mut state: u64) -> impl FnMut() -> u32 + Send {
@@ -31,7 +32,7 @@ fn offer(qp_type: QpType, qpn: u32) -> Offer {
 struct Network {
     sides: [Manager; 2],
     qp_type: QpType,
-    now: u64,
+    now: Instant,
     /// How many copies of a datagram arrive. It may change the datagram too.
     copies: Box<dyn FnMut(&mut Mad) -> usize>,
     sent: Vec<(usize, Mad)>,
@@ -45,14 +46,14 @@ impl Network {
         assert!(
             sides[SERVER].listen(Manager::service_id(qp_type, PORT), &ListenConfig { qp_type, backlog: 8 })
         );
-        Self { sides, qp_type, now: 0, copies: Box::new(copies), sent: Vec::new() }
+        Self { sides, qp_type, now: Instant::ZERO, copies: Box::new(copies), sent: Vec::new() }
     }
 
     fn rc(copies: impl FnMut(&mut Mad) -> usize + 'static) -> Self {
         Self::new(QpType::Rc, [ROCE_PORT; 2], copies)
     }
 
-    fn run(&mut self, time: u64) {
+    fn run(&mut self, time: Interval) {
         let end = self.now + time;
         loop {
             while let Some((from, (_, mut mad))) =
@@ -66,7 +67,7 @@ impl Network {
             if self.now == end {
                 return;
             }
-            self.now = self.sides.iter().filter_map(Manager::next_deadline).fold(end, u64::min);
+            self.now = self.sides.iter().filter_map(Manager::next_deadline).fold(end, Instant::min);
             self.sides.iter_mut().for_each(|side| side.handle_timeout(self.now));
         }
     }
@@ -93,7 +94,7 @@ impl Network {
     /// Runs until the server holds the client's request.
     fn request(&mut self) -> [Id; 2] {
         let client = self.connect_to(PORT);
-        self.run(15 * SECOND);
+        self.run(SECOND * 15);
         [client, self.take_request().unwrap()]
     }
 
@@ -104,9 +105,9 @@ impl Network {
     fn establish(&mut self) -> [Id; 2] {
         let ids = self.request();
         assert!(self.accept(ids[SERVER]));
-        self.run(8 * SECOND);
+        self.run(SECOND * 8);
         self.sides[CLIENT].establish(ids[CLIENT]);
-        self.run(20 * SECOND);
+        self.run(SECOND * 20);
         ids
     }
 
@@ -123,7 +124,7 @@ impl Network {
     fn finish(mut self, ids: [Id; 2]) {
         assert_eq!(self.take_request(), None, "one request must reach the program once");
         (0..2).for_each(|side| self.sides[side].release(self.now, ids[side]));
-        self.run(100 * SECOND);
+        self.run(SECOND * 100);
         for side in &self.sides {
             let kept = [side.remembered(), side.requests.len(), side.timers.len(), side.released.len()];
             assert_eq!(kept, [0; 4]);
@@ -192,15 +193,15 @@ fn a_connection_survives_random_loss_and_repeats() {
 fn a_prompt_handshake_takes_three_messages_and_crossing_disconnects_end_it() {
     let mut net = Network::rc(|_| 1);
     let client = net.connect_to(PORT);
-    net.run(0);
+    net.run(Interval::nanos(0));
     let server = net.take_request().unwrap();
     net.accept(server);
-    net.run(0);
+    net.run(Interval::nanos(0));
     net.sides[CLIENT].establish(client);
-    net.run(100 * SECOND);
+    net.run(SECOND * 100);
     net.sides[CLIENT].disconnect(net.now, client);
     net.sides[SERVER].disconnect(net.now, server);
-    net.run(100 * SECOND);
+    net.run(SECOND * 100);
     let names: Vec<_> = net.sent.iter().map(|(_, mad)| mad.message.name()).collect();
     assert_eq!(names, ["REQ", "REP", "RTU", "DREQ", "DREQ", "DREP", "DREP"]);
     assert_eq!(net.events(SERVER, server), [Established, Disconnected]);
@@ -230,7 +231,7 @@ fn a_disconnect_stands_in_for_a_lost_confirmation() {
     let mut net = Network::rc(|mad| usize::from(mad.message.name() != "RTU"));
     let ids @ [client, server] = net.request();
     net.accept(server);
-    net.run(0);
+    net.run(Interval::nanos(0));
     net.sides[CLIENT].establish(client);
     net.sides[CLIENT].disconnect(net.now, client);
     net.run(SECOND);
@@ -245,7 +246,7 @@ fn a_refusal_arrives_with_its_data_even_if_lost_at_first() {
         let [client, server] = net.request();
         net.sides[SERVER].reject(net.now, server, RejectReason::CONSUMER, b"full");
         net.sides[SERVER].release(net.now, server);
-        net.run(10 * SECOND);
+        net.run(SECOND * 10);
         assert_eq!(net.failure(CLIENT, client), Failure::Rejected(RejectReason::CONSUMER));
         assert!(net.sides[CLIENT].connection(client).private_data.starts_with(b"full\0"));
         assert_eq!(net.take_request(), None);
@@ -258,9 +259,9 @@ fn a_closed_port_a_closing_listener_and_the_wrong_type_are_refused() {
     let (closed, waiting) = (net.connect_to(PORT + 1), net.connect_to(PORT));
     net.qp_type = QpType::Uc;
     let unreliable = net.connect_to(PORT);
-    net.run(0);
-    net.sides[SERVER].stop_listening(0, Manager::service_id(QpType::Rc, PORT));
-    net.run(0);
+    net.run(Interval::nanos(0));
+    net.sides[SERVER].stop_listening(Instant::ZERO, Manager::service_id(QpType::Rc, PORT));
+    net.run(Interval::nanos(0));
     assert_eq!(net.failure(CLIENT, closed), Failure::Rejected(RejectReason::INVALID_SERVICE));
     assert_eq!(net.failure(CLIENT, waiting), Failure::Rejected(RejectReason::INVALID_SERVICE));
     assert_eq!(net.failure(CLIENT, unreliable), Failure::Rejected(RejectReason::INVALID_TRANSPORT));
@@ -274,7 +275,7 @@ fn a_listener_may_start_late_by_the_grace_and_no_more() {
     assert_eq!(net.events(CLIENT, never), []);
     let late = Manager::service_id(QpType::Rc, PORT + 1);
     net.sides[SERVER].listen(late, &ListenConfig::default());
-    net.run(2 * SECOND);
+    net.run(SECOND * 2);
     assert!(net.sides[SERVER].take_request(late).is_some());
     assert_eq!(net.failure(CLIENT, never), Failure::Rejected(RejectReason::INVALID_SERVICE));
 }
@@ -284,9 +285,9 @@ fn each_silence_is_told_apart() {
     for (copies, failure) in [(0, Failure::NoAnswer), (1, Failure::NotAccepted)] {
         let mut net = Network::rc(move |_| copies);
         let client = net.connect_to(PORT);
-        net.run(60 * SECOND - 1);
+        net.run(SECOND * 60 - Interval::nanos(1));
         assert_eq!(net.events(CLIENT, client), []);
-        net.run(1);
+        net.run(Interval::nanos(1));
         assert_eq!(net.failure(CLIENT, client), failure);
         assert_eq!(net.take_request(), None, "the request was withdrawn");
     }
@@ -302,9 +303,9 @@ fn a_listener_waits_for_a_slow_requester_that_is_alive() {
     let mut net = Network::rc(|_| 1);
     let [client, server] = net.request();
     net.accept(server);
-    net.run(600 * SECOND);
+    net.run(SECOND * 600);
     net.sides[CLIENT].establish(client);
-    net.run(0);
+    net.run(Interval::nanos(0));
     assert_eq!(net.events(SERVER, server), [Established]);
 }
 
@@ -328,7 +329,7 @@ fn a_smaller_mtu_is_agreed_with_adverb_and_refused_to_other_stacks() {
         let mut net = Network::rc(foreign(names));
         let [client, server] = net.request();
         assert_eq!(net.sides[SERVER].accept(net.now, server, &small, &[]), names.is_empty());
-        net.run(0);
+        net.run(Interval::nanos(0));
         match net.sides[CLIENT].connection(client).peer_offer {
             Some(agreed) => assert_eq!((agreed.endpoint.mtu, agreed.endpoint.read_depth), (1024, 2)),
             None => assert_eq!(net.failure(CLIENT, client), Failure::Rejected(RejectReason::INVALID_MTU)),
@@ -340,13 +341,13 @@ fn a_smaller_mtu_is_agreed_with_adverb_and_refused_to_other_stacks() {
 fn a_device_without_port_4791_and_another_stack_part_at_once() {
     let mut net = Network::new(QpType::Rc, [ROCE_PORT, 24792], foreign(&["REQ"]));
     let client = net.connect_to(PORT);
-    net.run(0);
+    net.run(Interval::nanos(0));
     assert_eq!(net.failure(CLIENT, client), Failure::Rejected(RejectReason::UNSUPPORTED));
 
     let mut net = Network::new(QpType::Rc, [24792, ROCE_PORT], foreign(&["REP"]));
     let [client, server] = net.request();
     net.accept(server);
-    net.run(0);
+    net.run(Interval::nanos(0));
     assert_eq!(net.failure(CLIENT, client), Failure::PeerNeedsStandardPort);
     assert_eq!(net.failure(SERVER, server), Failure::Rejected(RejectReason::UNSUPPORTED));
     let (_, rep) = net.sent.iter().find(|(_, mad)| mad.message.name() == "REP").unwrap();
@@ -365,7 +366,7 @@ fn only_the_peers_address_can_end_a_connection() {
         udp_port: ROCE_PORT,
         message,
     });
-    mads.iter().for_each(|mad| net.sides[SERVER].handle_datagram(0, [192, 0, 2, 66].into(), mad));
+    mads.iter().for_each(|mad| net.sides[SERVER].handle_datagram(Instant::ZERO, [192, 0, 2, 66].into(), mad));
     assert_eq!(net.events(SERVER, server), []);
     net.deliver(CLIENT, &mads[1]);
     assert_eq!(net.events(SERVER, server), [Disconnected]);
@@ -379,10 +380,10 @@ fn a_flood_of_requests_holds_bounded_memory() {
     for n in 1..=30_000u32 {
         let Message::Req(req) = &mut mad.message else { unreachable!() };
         req.local_id = n;
-        net.sides[SERVER].handle_datagram(0, (0x0a00_0000 + n).to_be_bytes().into(), &mad);
+        net.sides[SERVER].handle_datagram(Instant::ZERO, (0x0a00_0000 + n).to_be_bytes().into(), &mad);
         // At first the program is away, and then it refuses each request.
         while let Some(id) = (n > 10_000).then(|| net.take_request()).flatten() {
-            net.sides[SERVER].release(0, id);
+            net.sides[SERVER].release(Instant::ZERO, id);
         }
         let server = &mut net.sides[SERVER];
         while server.poll_transmit().is_some() || server.poll_wakeup().is_some() {}

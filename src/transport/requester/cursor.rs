@@ -1,7 +1,7 @@
 //! Positions in the stream of packets that a send queue stands for.
 
 use crate::transport::host::Work;
-use crate::transport::{Load, Parameters};
+use crate::transport::{InFlight, Parameters};
 use crate::wire::Psn;
 
 /// A READ asks for at most this much at a time, because nothing slows its responses.
@@ -42,14 +42,14 @@ impl Cursor {
     /// Pieces end at fixed offsets, since a responder accepts a repeated request only within the original's bounds.
     #[inline]
     pub fn rest_of_piece(&self, parameters: &Parameters, work: &Work) -> u32 {
-        let Load { packets, bytes } = parameters.capacity;
+        let InFlight { packets, bytes } = parameters.capacity;
         let room = READ_PIECE.min(bytes / 2).min(packets.saturating_mul(parameters.mtu) / 2);
         let piece = 1 << room.max(parameters.mtu).ilog2();
         (work.length - self.offset).min(piece - self.offset % piece)
     }
 
     #[inline]
-    pub fn since(&self, earlier: &Self) -> Load {
-        Load { packets: self.psn.since(earlier.psn), bytes: self.bytes.wrapping_sub(earlier.bytes) }
+    pub fn since(&self, earlier: &Self) -> InFlight {
+        InFlight { packets: self.psn.since(earlier.psn), bytes: self.bytes.wrapping_sub(earlier.bytes) }
     }
 }

@@ -10,10 +10,11 @@ mod send;
 use cursor::Cursor;
 
 use super::Parameters;
-use super::common::{Common, Load};
+use super::common::{Common, InFlight};
 use super::host::{Queues, Work};
 use super::retry::Retry;
 use super::window::Window;
+use crate::time::Instant;
 use crate::types::{Completion, CompletionKind, Op, QpState, SendFlags, Status};
 use crate::wire::Psn;
 
@@ -34,13 +35,13 @@ pub struct Requester {
     window: Window,
     retry: Retry,
     /// Where and when an ACK was last asked for.
-    asked: (Cursor, u64),
+    asked: (Cursor, Instant),
     /// Packets to send once more, out of turn, to make the responder say where it stands.
     probes: [Option<Cursor>; 2],
     /// The peer is silent or has no receive: keep one packet in flight until it takes one.
     cautious: bool,
     /// Send nothing until then, because the peer has no receive.
-    paused_until: Option<u64>,
+    paused_until: Option<Instant>,
     /// After going back for a lost response: the latest PSN among the responses that overtook it.
     overtaken_by: Option<Psn>,
 }
@@ -57,7 +58,7 @@ impl Requester {
             failure: None,
             window: Window::new(parameters.capacity.packets),
             retry: Retry::default(),
-            asked: (start, 0),
+            asked: (start, Instant::ZERO),
             probes: [None; 2],
             cautious: false,
             paused_until: None,
@@ -71,7 +72,7 @@ impl Requester {
     }
 
     #[inline]
-    pub fn in_flight(&self) -> Load {
+    pub fn in_flight(&self) -> InFlight {
         self.next.since(&self.acked)
     }
 

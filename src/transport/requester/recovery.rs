@@ -1,11 +1,12 @@
 //! What a requester makes of answers and of silence.
 
 use super::{Cursor, Requester};
+use crate::time::Instant;
 use crate::transport::common::Common;
 use crate::transport::host::{Inbound, Queues, Sink};
 use crate::transport::retry::Verdict;
-use crate::transport::{Arrival, NEVER, Parameters};
-use crate::types::{Op, QpState, Status};
+use crate::transport::{Arrival, Parameters};
+use crate::types::{EventKind, Op, QpState, Status};
 use crate::wire::{Nak, Operation, Psn, Syndrome};
 
 /// After this many unanswered probes, what is in flight is written off, so that it stops taking up the room that
@@ -19,7 +20,7 @@ impl Requester {
         common: &mut Common,
         host: &mut impl Inbound,
         arrival: &Arrival<'_>,
-        now: u64,
+        now: Instant,
     ) {
         let (headers, oldest) = (arrival.headers, self.acked.psn);
         let (psn, operation) = (headers.bth.psn, headers.bth.opcode.operation());
@@ -30,6 +31,9 @@ impl Requester {
             } else {
                 &mut counters.dropped_out_of_sequence
             } += 1;
+            if common.framed {
+                self.on_stray_frame(common, host, arrival, now);
+            }
             return self.retry.on_stale_answer(now);
         }
         let syndrome = headers.aeth.syndrome;
@@ -55,9 +59,63 @@ impl Requester {
         }
     }
 
+    /// A channel keeps order, so an answer to nothing in flight is no late copy, and no other may follow it.
+    #[cold]
+    fn on_stray_frame(
+        &mut self,
+        common: &mut Common,
+        host: &mut impl Queues,
+        arrival: &Arrival<'_>,
+        now: Instant,
+    ) {
+        let (psn, oldest) = (arrival.headers.bth.psn, self.acked.psn);
+        if !psn.is_before(oldest) || matches!(arrival.headers.aeth.syndrome, Syndrome::Nak(_)) {
+            // The two sides disagree about the PSN.
+            self.on_ignored(common, host, now);
+        } else if oldest.since(psn) < arrival.packets {
+            // A repeated answer that was cut elsewhere than the first.
+            self.go_back(false);
+        }
+    }
+
+    #[cold]
+    pub fn on_ignored(&mut self, common: &mut Common, host: &mut impl Queues, now: Instant) {
+        let has_work = host.work(self.acked.index).is_some();
+        if common.state != QpState::ReadyToSend || self.paused_until.is_some() || !has_work {
+            return;
+        }
+        self.paused_until = self.retry.on_ignored(&common.parameters, now);
+        match self.paused_until {
+            Some(_) => self.go_back(true),
+            None => {
+                common.counters.timeouts += 1;
+                self.give_up(common, host);
+            }
+        }
+    }
+
+    /// Fails the oldest request. With none, only an event can tell the program.
+    #[cold]
+    pub fn give_up(&mut self, common: &mut Common, host: &mut impl Queues) {
+        if host.work(self.acked.index).is_none() {
+            host.raise(EventKind::QP_FATAL);
+        }
+        self.fail(common, self.acked.index, Status::RETRY_EXCEEDED);
+    }
+
+    pub fn rewire(&mut self, now: Instant) {
+        self.go_back(false);
+        (self.paused_until, self.overtaken_by) = (None, None);
+        self.retry.on_send(true, now);
+    }
+
+    pub fn awaits_answer(&self) -> bool {
+        self.acked.psn != self.frontier
+    }
+
     /// Books the progress that `acked` has made since it stood at `oldest`.
     #[inline]
-    fn catch_up(&mut self, oldest: Psn, now: u64) {
+    fn catch_up(&mut self, oldest: Psn, now: Instant) {
         let count = self.acked.psn.since(oldest);
         if count == 0 {
             return;
@@ -73,13 +131,25 @@ impl Requester {
 
     /// Takes the READ response or atomic result that is next in line.
     #[inline]
-    fn on_fetched(&mut self, common: &mut Common, host: &mut impl Inbound, arrival: &Arrival<'_>, now: u64) {
+    fn on_fetched(
+        &mut self,
+        common: &mut Common,
+        host: &mut impl Inbound,
+        arrival: &Arrival<'_>,
+        now: Instant,
+    ) {
         let (parameters, at) = (&common.parameters, self.acked);
         let Some(work) = host.work(at.index) else { return };
-        let (length, sink) =
-            (at.length_of(parameters, &work, 1), Sink::Work { index: at.index, offset: at.offset });
+        let (length, sink) = (
+            at.length_of(parameters, &work, arrival.packets),
+            Sink::Work { index: at.index, offset: at.offset },
+        );
         let stored = match arrival.headers.bth.opcode.operation() {
-            Operation::ReadResponse if work.op == Op::READ && arrival.payload_len == length => {
+            Operation::ReadResponse
+                if work.op == Op::READ
+                    && arrival.payload_len == length
+                    && parameters.packets_in(length) == arrival.packets =>
+            {
                 host.store_payload(sink)
             }
             Operation::AtomicAcknowledge if work.op.is_atomic() => {
@@ -99,7 +169,7 @@ impl Requester {
 
     /// The responder is past a READ or atomic whose answer has not come.
     #[cold]
-    fn on_lost_response(&mut self, common: &mut Common, psn: Psn, now: u64) {
+    fn on_lost_response(&mut self, common: &mut Common, psn: Psn, now: Instant) {
         common.counters.dropped_out_of_sequence += 1;
         self.retry.on_stale_answer(now);
         // Rising PSNs are the rest of the same burst. A falling one means that the repeat has a gap too.
@@ -126,7 +196,7 @@ impl Requester {
     }
 
     #[cold]
-    fn on_not_ready(&mut self, common: &mut Common, timer_code: u8, now: u64) {
+    fn on_not_ready(&mut self, common: &mut Common, timer_code: u8, now: Instant) {
         common.counters.rnr_naks_received += 1;
         if self.paused_until.is_some() {
             return;
@@ -150,14 +220,17 @@ impl Requester {
     }
 
     #[inline]
-    pub fn deadline(&self, common: &Common) -> u64 {
-        if common.state != QpState::ReadyToSend || self.acked.psn == self.frontier {
-            return NEVER;
+    pub fn deadline(&self, common: &Common) -> Instant {
+        if common.state != QpState::ReadyToSend {
+            return Instant::NEVER;
+        }
+        if common.framed || !self.awaits_answer() {
+            return self.paused_until.unwrap_or(Instant::NEVER);
         }
         self.paused_until.unwrap_or_else(|| self.retry.deadline(&common.parameters, self.window.is_shrunk()))
     }
 
-    pub fn expire(&mut self, common: &mut Common, host: &mut impl Queues, now: u64) {
+    pub fn expire(&mut self, common: &mut Common, host: &mut impl Queues, now: Instant) {
         if now < self.deadline(common) || self.paused_until.take().is_some() {
             return;
         }

@@ -1,16 +1,19 @@
 //! Sending requests: segmentation, the limits on what is in flight, and when to ask for an ACK.
 
 use super::{Cursor, Requester};
+use crate::time::{Instant, Interval};
 use crate::transport::common::Common;
 use crate::transport::host::{Outbound, Queues, Source, Unsent, Work};
-use crate::transport::{Blocked, Load, MILLISECOND, Parameters};
+use crate::transport::{Blocked, InFlight, Parameters};
 use crate::types::{Op, QpState, QpType, SendFlags, Status};
 use crate::wire::{Deth, Headers, Opcode, Position, Reth};
 
 /// UC and UD have no window to end a turn, so it ends after this many packets.
 const UNRELIABLE_TURN: u32 = 256;
+/// In a channel only the PSN space limits what is in flight, and this is a quarter of it.
+const FRAMED_WINDOW: u32 = 1 << 22;
 /// However slowly packets go, an ACK is asked for this often: not every peer sends one unasked.
-const ASK_INTERVAL: u64 = MILLISECOND;
+const ASK_INTERVAL: Interval = Interval::millis(1);
 /// In a request, a Q_Key with this bit stands for the queue pair's own.
 const CONTROLLED_QKEY: u32 = 1 << 31;
 
@@ -27,8 +30,8 @@ impl Requester {
         &mut self,
         common: &mut Common,
         host: &mut impl Outbound,
-        allowance: Load,
-        now: u64,
+        allowance: InFlight,
+        now: Instant,
     ) -> Blocked {
         if common.state != QpState::ReadyToSend || self.paused_until.is_some() {
             Blocked::Idle
@@ -42,14 +45,18 @@ impl Requester {
     }
 
     #[inline]
-    fn transmit_reliably(
+    fn transmit_reliably<H: Outbound>(
         &mut self,
         common: &mut Common,
-        host: &mut impl Outbound,
-        mut allowance: Load,
-        now: u64,
+        host: &mut H,
+        mut allowance: InFlight,
+        now: Instant,
     ) -> Blocked {
-        let window = if self.cautious { 1 } else { self.window.packets() };
+        let window = match (self.cautious, H::FRAMED) {
+            (true, _) => 1,
+            (false, true) => FRAMED_WINDOW,
+            (false, false) => self.window.packets(),
+        };
         while let Some(work) = host.work(self.next.index) {
             let (parameters, at) = (&common.parameters, self.next);
             let in_flight = self.in_flight().packets;
@@ -68,7 +75,8 @@ impl Requester {
                 return Blocked::Allowance;
             }
 
-            let (mut headers, source, after) = packet(parameters, &work, at);
+            let limit = if self.cautious { parameters.mtu } else { host.payload_limit(parameters.mtu) };
+            let (mut headers, source, after) = packet(parameters, &work, at, limit);
             allowance = allowance - after.since(&at);
             let repeats = at.psn != self.frontier;
             // Asking at every stop would cut the window into ever smaller bursts, so one ACK on its way is enough.
@@ -78,7 +86,8 @@ impl Requester {
             let asks = fetches
                 || awaited
                 || would_stall
-                || repeats && after.psn == self.frontier
+                || repeats && !after.psn.is_before(self.frontier)
+                || !H::FRAMED && after.since(&self.asked.0).bytes >= parameters.capacity.bytes / 4
                 || self.is_time_to_ask(parameters, &after, window, now);
             headers.bth.ack_request = asks;
             match common.send(host, &headers, source, now) {
@@ -98,9 +107,13 @@ impl Requester {
             }
             if repeats {
                 common.counters.retransmissions += 1;
+                // A frame may reach past the one that it repeats.
+                if H::FRAMED && self.frontier.is_before(after.psn) {
+                    self.frontier = after.psn;
+                }
             } else {
                 self.frontier = after.psn;
-                if asks {
+                if asks && !H::FRAMED {
                     self.retry.time(at.psn, now);
                 }
             }
@@ -108,15 +121,13 @@ impl Requester {
         Blocked::Idle
     }
 
-    /// Asks four times per window or capacity, so that one lost ACK stalls nothing, and twice per send queue.
+    /// Asks four times per window, so that one lost ACK stalls nothing, and twice per send queue.
     #[inline]
-    fn is_time_to_ask(&self, parameters: &Parameters, after: &Cursor, window: u32, now: u64) -> bool {
+    fn is_time_to_ask(&self, parameters: &Parameters, after: &Cursor, window: u32, now: Instant) -> bool {
         let (asked, asked_at) = &self.asked;
-        let unasked = after.since(asked);
-        unasked.packets >= window / 4
-            || unasked.bytes >= parameters.capacity.bytes / 4
+        after.since(asked).packets >= window / 4
             || after.index.wrapping_sub(asked.index) >= parameters.send_depth.div_ceil(2)
-            || now >= asked_at + ASK_INTERVAL
+            || now >= *asked_at + ASK_INTERVAL
     }
 
     /// Fails the next request, but only once the earlier ones have completed as they deserve.
@@ -129,10 +140,10 @@ impl Requester {
 
     /// Returns false if the link has no room.
     #[cold]
-    fn send_probes(&mut self, common: &mut Common, host: &mut impl Outbound, now: u64) -> bool {
+    fn send_probes(&mut self, common: &mut Common, host: &mut impl Outbound, now: Instant) -> bool {
         for probe in &mut self.probes {
             if let Some((at, work)) = probe.and_then(|at| Some((at, host.work(at.index)?))) {
-                let (mut headers, source, _) = packet(&common.parameters, &work, at);
+                let (mut headers, source, _) = packet(&common.parameters, &work, at, common.parameters.mtu);
                 headers.bth.ack_request = true;
                 match common.send(host, &headers, source, now) {
                     Ok(()) => common.counters.retransmissions += 1,
@@ -146,12 +157,18 @@ impl Requester {
         true
     }
 
-    fn transmit_unreliably(&mut self, common: &mut Common, host: &mut impl Outbound, now: u64) -> Blocked {
+    fn transmit_unreliably(
+        &mut self,
+        common: &mut Common,
+        host: &mut impl Outbound,
+        now: Instant,
+    ) -> Blocked {
         for _ in 0..UNRELIABLE_TURN {
             let Some(work) = host.work(self.next.index).filter(|_| common.pacer.ready_at() <= now) else {
                 return Blocked::Idle;
             };
-            let (headers, source, after) = packet(&common.parameters, &work, self.next);
+            let (headers, source, after) =
+                packet(&common.parameters, &work, self.next, common.parameters.mtu);
             match common.send(host, &headers, source, now) {
                 Ok(()) => (self.acked, self.next, self.frontier) = (after, after, after.psn),
                 Err(Unsent::Busy) => return Blocked::Link,
@@ -165,9 +182,9 @@ impl Requester {
     }
 }
 
-/// The packet of `work` at `at`, and the position after it. A READ request covers the PSNs of its responses.
+/// The packet of `work` at `at`, with up to `limit` bytes, and the position after it. A READ request covers the PSNs of its responses.
 #[inline(always)]
-fn packet(parameters: &Parameters, work: &Work, at: Cursor) -> (Headers, Source, Cursor) {
+fn packet(parameters: &Parameters, work: &Work, at: Cursor, limit: u32) -> (Headers, Source, Cursor) {
     let mut reth = Reth { address: work.remote_address, rkey: work.remote_key, length: work.length };
     let (opcode, length, source) = match work.op {
         Op::READ => {
@@ -178,7 +195,7 @@ fn packet(parameters: &Parameters, work: &Work, at: Cursor) -> (Headers, Source,
         Op::COMPARE_SWAP => (Opcode::COMPARE_SWAP, work.length, Source::Nothing),
         Op::FETCH_ADD => (Opcode::FETCH_ADD, work.length, Source::Nothing),
         op => {
-            let length = at.length_of(parameters, work, 1);
+            let length = (work.length - at.offset).min(limit);
             let position = Position::new(at.offset == 0, at.offset + length == work.length);
             let opcode = if op.is_send() { Opcode::send } else { Opcode::write };
             let opcode = opcode(parameters.service(), position, op.has_immediate());

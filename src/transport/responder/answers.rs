@@ -2,6 +2,7 @@
 
 use alloc::collections::VecDeque;
 
+use crate::time::Instant;
 use crate::transport::common::Common;
 use crate::transport::host::{Outbound, Source, Unsent};
 use crate::transport::{Blocked, MAX_READ_DEPTH, Parameters};
@@ -55,6 +56,10 @@ impl Answers {
         self.queue.is_empty()
     }
 
+    pub fn clear(&mut self) {
+        self.queue.clear();
+    }
+
     /// Whether the requester stays within the agreed depth by asking for one more.
     pub fn has_room(&self, parameters: &Parameters) -> bool {
         let depth = usize::from(parameters.responder_depth).min(DEPTH);
@@ -100,7 +105,7 @@ impl Answers {
         common: &mut Common,
         host: &mut impl Outbound,
         msn: u32,
-        now: u64,
+        now: Instant,
     ) -> Result<Blocked, Psn> {
         for _ in 0..TURN {
             let Some(answer) = self.queue.front_mut().filter(|_| common.pacer.ready_at() <= now) else {
@@ -110,7 +115,7 @@ impl Answers {
                 Headers::new(Opcode::ATOMIC_ACKNOWLEDGE, common.parameters.remote_qpn, answer.psn);
             headers.aeth.msn = msn;
             let (rest, mut source) = (answer.rest, Source::Nothing);
-            let length = rest.length.min(common.parameters.mtu);
+            let length = rest.length.min(host.payload_limit(common.parameters.mtu));
             if answer.is_atomic {
                 headers.atomic = rest.address;
             } else {
@@ -125,7 +130,7 @@ impl Answers {
                         length: rest.length - length,
                         ..rest
                     };
-                    (answer.starts, answer.psn) = (false, answer.psn + 1);
+                    (answer.starts, answer.psn) = (false, answer.psn + common.parameters.packets_in(length));
                 }
                 Ok(()) => drop(self.queue.pop_front()),
                 Err(Unsent::Busy) => return Ok(Blocked::Link),

@@ -80,7 +80,8 @@ impl Executor {
     ) -> Result<(), Refusal> {
         let (opcode, length) = (arrival.headers.bth.opcode, arrival.payload_len);
         let position = opcode.position();
-        let fits = if position.ends() { length <= parameters.mtu } else { length == parameters.mtu };
+        let fits = parameters.packets_in(length) == arrival.packets
+            && (position.ends() || length == arrival.packets * parameters.mtu);
         if !fits || opcode.has_invalidate() {
             return Err(Refusal::Invalid);
         }

@@ -8,18 +8,19 @@ use execute::{Executor, Refusal};
 
 use super::common::Common;
 use super::host::{Inbound, Outbound, Queues, Source};
-use super::{Arrival, Blocked, MAX_MESSAGE, MICROSECOND, NEVER, Parameters};
+use super::{Arrival, Blocked, MAX_MESSAGE, Parameters};
+use crate::time::{Instant, Interval};
 use crate::types::{Access, EventKind, QpState, QpType};
 use crate::wire::{Aeth, Headers, Nak, Opcode, Operation, Psn, Syndrome};
 
 /// Packets that ask for no ACK get one after this much quiet, well before any requester would repeat them.
-const LAZY_ACK_DELAY: u64 = 100 * MICROSECOND;
+const LAZY_ACK_DELAY: Interval = Interval::micros(100);
 
 /// The acknowledgement that the peer has coming. One ACK covers everything before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Owed {
     Nothing,
-    AckAt(u64),
+    AckAt(Instant),
     Ack,
     /// For the expected PSN.
     Nak(Syndrome),
@@ -34,6 +35,8 @@ pub struct Responder {
     /// Messages completed.
     msn: u32,
     owed: Owed,
+    /// A receive has completed since the last ACK.
+    completed_receive: bool,
     /// Since the last NAK: the latest PSN that was dropped for not being the expected one.
     skipped: Option<Psn>,
     /// The NAK that ended the connection.
@@ -49,6 +52,7 @@ impl Responder {
             delivered: Psn::new(0),
             msn: 0,
             owed: Owed::Nothing,
+            completed_receive: false,
             skipped: None,
             refused: None,
             executor: Executor::default(),
@@ -66,18 +70,21 @@ impl Responder {
         common: &mut Common,
         host: &mut impl Inbound,
         arrival: &Arrival<'_>,
-        now: u64,
+        now: Instant,
     ) {
         let bth = &arrival.headers.bth;
         if common.parameters.qp_type != QpType::Rc {
             return self.on_unreliable(common, host, arrival);
         }
         if bth.psn != self.expected {
-            return self.on_out_of_sequence(common, host, arrival.headers);
+            return self.on_out_of_sequence(common, host, arrival);
         }
         let outcome = if bth.opcode.has_payload() {
             self.executor.deliver(&common.parameters, host, arrival).map(|()| {
-                (self.expected, self.delivered) = (bth.psn + 1, bth.psn);
+                (self.expected, self.delivered) =
+                    (bth.psn + arrival.packets, bth.psn + (arrival.packets - 1));
+                self.completed_receive |= bth.opcode.position().ends()
+                    && (bth.opcode.operation() == Operation::Send || bth.opcode.has_immediate());
                 let asked = bth.ack_request || self.owed == Owed::Ack;
                 self.owed = if asked { Owed::Ack } else { Owed::AckAt(now + LAZY_ACK_DELAY) };
             })
@@ -144,11 +151,15 @@ impl Responder {
     }
 
     #[cold]
-    fn on_out_of_sequence(&mut self, common: &mut Common, host: &mut impl Inbound, headers: &Headers) {
-        let psn = headers.bth.psn;
+    fn on_out_of_sequence(&mut self, common: &mut Common, host: &mut impl Inbound, arrival: &Arrival<'_>) {
+        let psn = arrival.headers.bth.psn;
         if psn.is_before(self.expected) {
             common.counters.duplicates += 1;
-            return self.on_duplicate(common, host, headers);
+            if self.expected.since(psn) >= arrival.packets {
+                return self.on_duplicate(common, host, arrival.headers);
+            }
+            // Only the start of this frame has come before, so the requester must cut it again.
+            self.skipped = None;
         }
         common.counters.dropped_out_of_sequence += 1;
         // One NAK per burst. PSNs that stop rising are a new burst, which lacks the same packet or missed the NAK.
@@ -179,6 +190,9 @@ impl Responder {
         };
         if let Some(content) = content {
             self.answers.repeat(parameters, psn, content);
+        } else if common.framed && !headers.bth.opcode.has_payload() {
+            // A requester in a channel has no timer that would end its wait.
+            self.owed = Owed::Nak(Syndrome::Nak(Nak::Sequence));
         }
     }
 
@@ -208,6 +222,17 @@ impl Responder {
         }
     }
 
+    /// The requester is going back, and will ask again for whatever it lacks.
+    pub fn rewire(&mut self) {
+        self.answers.clear();
+        (self.owed, self.skipped) = (Owed::Nothing, None);
+    }
+
+    #[inline]
+    pub fn delays_ack_of_receive(&self) -> bool {
+        self.completed_receive && matches!(self.owed, Owed::AckAt(_))
+    }
+
     #[inline]
     pub fn is_urgent(&self) -> bool {
         !self.answers.is_empty() || matches!(self.owed, Owed::Nak(_))
@@ -219,7 +244,7 @@ impl Responder {
     }
 
     #[inline]
-    pub fn send_answers(&mut self, common: &mut Common, host: &mut impl Outbound, now: u64) -> Blocked {
+    pub fn send_answers(&mut self, common: &mut Common, host: &mut impl Outbound, now: Instant) -> Blocked {
         if self.answers.is_empty() {
             return Blocked::Idle;
         }
@@ -231,17 +256,19 @@ impl Responder {
     }
 
     #[inline]
-    pub fn send_acknowledgement(
+    pub fn send_acknowledgement<H: Outbound>(
         &mut self,
         common: &mut Common,
-        host: &mut impl Outbound,
-        now: u64,
+        host: &mut H,
+        now: Instant,
     ) -> Blocked {
         let (syndrome, psn) = match self.owed {
-            Owed::Nothing | Owed::AckAt(_) => return Blocked::Idle,
+            Owed::Nothing => return Blocked::Idle,
+            // A frame shares its datagram, so in a channel a delayed ACK goes with anything.
+            Owed::AckAt(_) if !H::FRAMED => return Blocked::Idle,
             // Ahead of the answers, it would tell the requester that they were lost.
             _ if !self.answers.is_empty() => return Blocked::Idle,
-            Owed::Ack => (Syndrome::ACK, self.delivered),
+            Owed::Ack | Owed::AckAt(_) => (Syndrome::ACK, self.delivered),
             Owed::Nak(syndrome) => (syndrome, self.expected),
         };
         let mut headers = Headers::new(Opcode::ACKNOWLEDGE, common.parameters.remote_qpn, psn);
@@ -249,7 +276,7 @@ impl Responder {
         if common.send(host, &headers, Source::Nothing, now).is_err() {
             return Blocked::Link;
         }
-        self.owed = Owed::Nothing;
+        (self.owed, self.completed_receive) = (Owed::Nothing, false);
         common.counters.naks_sent += u64::from(matches!(syndrome, Syndrome::Nak(_)));
         common.counters.rnr_naks_sent += u64::from(matches!(syndrome, Syndrome::ReceiverNotReady(_)));
         Blocked::Idle
@@ -262,11 +289,11 @@ impl Responder {
     }
 
     #[inline]
-    pub fn deadline(&self) -> u64 {
-        if let Owed::AckAt(deadline) = self.owed { deadline } else { NEVER }
+    pub fn deadline(&self) -> Instant {
+        if let Owed::AckAt(deadline) = self.owed { deadline } else { Instant::NEVER }
     }
 
-    pub fn expire(&mut self, now: u64) {
+    pub fn expire(&mut self, now: Instant) {
         if matches!(self.owed, Owed::AckAt(deadline) if deadline <= now) {
             self.owed = Owed::Ack;
         }

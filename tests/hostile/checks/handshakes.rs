@@ -5,13 +5,14 @@
 use std::net::{IpAddr, SocketAddr};
 
 use adverb::ConnectionEvent::{self, Accepted, Disconnected, Established, Failed};
+use adverb::time::{Instant, Interval};
 use adverb::transport::cm::{Id, Manager};
 use adverb::wire::cm::{Mad, RejectReason};
 use adverb::{ConnectConfig, ListenConfig, Offer, QpType};
 
 use super::choices::Choices;
 
-const SECOND: u64 = 1_000_000_000;
+const SECOND: Interval = Interval::millis(1000);
 const PORT: u16 = 7000;
 const TYPES: [QpType; 2] = [QpType::Rc, QpType::Ud];
 
@@ -48,7 +49,7 @@ impl Side {
     }
 
     /// Answers its oldest or newest connection as a willing program would, or else makes any call.
-    fn call(&mut self, now: u64, choices: &mut Choices<'_>) {
+    fn call(&mut self, now: Instant, choices: &mut Choices<'_>) {
         let Some(last) = self.held.len().checked_sub(1) else { return };
         let (manager, at) = (&mut self.manager, choices.pick(&[last, last, 0]));
         let id = self.held[at].0;
@@ -88,7 +89,8 @@ impl Side {
 pub fn run(bytes: &[u8]) -> usize {
     let choices = &mut Choices(bytes);
     let mut sides = [0, 1].map(|side| Side::new(side, choices.pick(&[4791, 24792])));
-    let (mut now, mut established, mut delivered, mut sent) = (0, 0, 0, Vec::<(usize, Mad)>::new());
+    let (mut now, mut established, mut delivered, mut sent) =
+        (Instant::ZERO, 0, 0, Vec::<(usize, Mad)>::new());
     while choices.remain() {
         let (at, qp_type) = (choices.below(2), choices.pick(&[QpType::Rc, QpType::Rc, QpType::Ud]));
         let (side, service) = (&mut sides[at], Manager::service_id(qp_type, PORT));
@@ -103,7 +105,7 @@ pub fn run(bytes: &[u8]) -> usize {
             1..=2 => side.held.extend(side.manager.take_request(service).map(|id| (id, Vec::new()))),
             3..=6 => side.call(now, choices),
             7 if choices.rarely(8) => side.manager.stop_listening(now, service),
-            7 => now += choices.pick(&[SECOND / 20, SECOND / 20, SECOND, 20 * SECOND]),
+            7 => now += choices.pick(&[SECOND / 20, SECOND / 20, SECOND, SECOND * 20]),
             8 => delivered = sent.len().min(delivered + 1),
             9..=10 if !sent.is_empty() => {
                 let (from, mad) = sent[sent.len() - 1 - choices.below(sent.len())];
@@ -135,7 +137,7 @@ pub fn run(bytes: &[u8]) -> usize {
         TYPES.into_iter().for_each(|qp_type| manager.stop_listening(now, Manager::service_id(qp_type, PORT)));
         held.into_iter().for_each(|(id, _)| manager.release(now, id));
         while let Some(due) = manager.next_deadline() {
-            assert!(due <= now + 100 * SECOND, "a timer runs on and on");
+            assert!(due <= now + SECOND * 100, "a timer runs on and on");
             manager.handle_timeout(due);
         }
         assert_eq!(manager.remembered(), 0);

@@ -56,7 +56,7 @@ pub struct Rig {
 impl Rig {
     pub fn open() -> Self {
         // With no thread, nothing happens between a packet and the look at what it did.
-        let device = Device::open("udp:127.0.0.1,port=0,progress=off,gso=off").unwrap();
+        let device = Device::open("udp:127.0.0.1,port=0,progress=off,gso=off,wire=roce").unwrap();
         let (pd, other) = (device.create_pd().unwrap(), device.create_pd().unwrap());
         let memory = Buffer::new(13 * REGION_LEN).unwrap();
         let register = |place: Place| {

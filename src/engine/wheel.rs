@@ -2,13 +2,15 @@
 
 use alloc::boxed::Box;
 use alloc::vec;
+use alloc::vec::Vec;
 
-use super::NEVER;
+use crate::time::Instant;
 
 /// A tick is 8.192 µs: fine enough for pacing, which makes up for lateness with a short burst.
 const TICK_BITS: u32 = 13;
 /// The wheel spans 33 ms. A later timer fires early, at that horizon, and its owner sets it again.
 const SLOTS: u64 = 64 * 64;
+const UNSET: u64 = u64::MAX;
 const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]
@@ -20,7 +22,7 @@ struct Timer {
 
 /// One timer for each small number. A timer may fire early, so its owner must check its own deadline.
 pub struct Wheel {
-    timers: Box<[Timer]>,
+    timers: Vec<Timer>,
     heads: Box<[u32]>,
     occupied: [u64; 64],
     /// Every timer lies within `SLOTS` ticks from here.
@@ -33,26 +35,33 @@ impl Wheel {
     /// A wheel for the numbers below `capacity`.
     pub fn new(capacity: u32) -> Self {
         Self {
-            timers: vec![Timer { tick: NEVER, previous: NONE, next: NONE }; capacity as usize].into(),
+            timers: vec![Timer { tick: UNSET, previous: NONE, next: NONE }; capacity as usize],
             heads: vec![NONE; SLOTS as usize].into(),
             occupied: [0; 64],
             base: 0,
-            earliest: NEVER,
+            earliest: UNSET,
         }
+    }
+
+    /// Makes room for the numbers below `capacity`.
+    pub fn grow(&mut self, capacity: u32) {
+        let length = self.timers.len().max((capacity as usize).next_multiple_of(64));
+        self.timers.reserve_exact(length - self.timers.len());
+        self.timers.resize(length, Timer { tick: UNSET, previous: NONE, next: NONE });
     }
 
     /// Makes sure that `index` fires by `deadline`. An earlier setting stands, so moving a deadline back is free.
     #[inline]
-    pub fn fire_by(&mut self, index: u32, deadline: u64, now: u64) {
-        let tick = (deadline >> TICK_BITS) + 1;
-        if deadline != NEVER && tick < self.timers[index as usize].tick {
+    pub fn fire_by(&mut self, index: u32, deadline: Instant, now: Instant) {
+        let tick = (deadline.as_nanos() >> TICK_BITS) + 1;
+        if deadline != Instant::NEVER && tick < self.timers[index as usize].tick {
             self.insert(index, tick, now);
         }
     }
 
-    fn insert(&mut self, index: u32, tick: u64, now: u64) {
+    fn insert(&mut self, index: u32, tick: u64, now: Instant) {
         self.cancel(index);
-        self.base = self.base.max(self.earliest.min(now >> TICK_BITS));
+        self.base = self.base.max(self.earliest.min(now.as_nanos() >> TICK_BITS));
         let tick = tick.clamp(self.base, self.base + SLOTS - 1);
         let slot = (tick % SLOTS) as usize;
         let next = core::mem::replace(&mut self.heads[slot], index);
@@ -67,10 +76,10 @@ impl Wheel {
     /// Stops `index` from firing.
     pub fn cancel(&mut self, index: u32) {
         let Timer { tick, previous, next } = self.timers[index as usize];
-        if tick == NEVER {
+        if tick == UNSET {
             return;
         }
-        self.timers[index as usize].tick = NEVER;
+        self.timers[index as usize].tick = UNSET;
         if next != NONE {
             self.timers[next as usize].previous = previous;
         }
@@ -85,14 +94,14 @@ impl Wheel {
 
     /// No timer fires before this time.
     #[inline]
-    pub fn next_deadline(&self) -> u64 {
-        self.earliest.saturating_mul(1 << TICK_BITS)
+    pub fn next_deadline(&self) -> Instant {
+        Instant::from_nanos(self.earliest.saturating_mul(1 << TICK_BITS))
     }
 
     /// Removes and returns a timer that is due.
     #[inline]
-    pub fn pop_due(&mut self, now: u64) -> Option<u32> {
-        while self.earliest <= now >> TICK_BITS {
+    pub fn pop_due(&mut self, now: Instant) -> Option<u32> {
+        while self.earliest <= now.as_nanos() >> TICK_BITS {
             match self.heads[(self.earliest % SLOTS) as usize] {
                 NONE => self.earliest = self.next_occupied(),
                 index => {
@@ -112,7 +121,7 @@ impl Wheel {
                 bits => return tick + u64::from(bits.trailing_zeros()),
             }
         }
-        NEVER
+        UNSET
     }
 }
 
@@ -122,31 +131,32 @@ mod tests {
 
     #[test]
     fn no_timer_is_late_lost_or_fired_after_cancelling() {
-        let (mut wheel, mut deadlines) = (Wheel::new(50), [NEVER; 50]);
+        let (mut wheel, mut deadlines) = (Wheel::new(50), [UNSET; 50]);
+        let at = Instant::from_nanos;
         let (mut now, mut random, mut fired) = (1 << 40, 1u64, 0);
         for _ in 0..100_000 {
             random = random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
             let index = (random >> 33) as usize % 50;
             if random >> 60 == 0 {
                 wheel.cancel(index as u32);
-                deadlines[index] = NEVER;
+                deadlines[index] = UNSET;
             } else {
                 deadlines[index] = deadlines[index].min(now + (1 << ((random >> 40) % 28)));
-                wheel.fire_by(index as u32, deadlines[index], now);
+                wheel.fire_by(index as u32, at(deadlines[index]), at(now));
             }
             now += 1 << ((random >> 50) % 27) >> ((random >> 20) % 12);
-            while let Some(index) = wheel.pop_due(now) {
+            while let Some(index) = wheel.pop_due(at(now)) {
                 let deadline = &mut deadlines[index as usize];
-                assert_ne!(*deadline, NEVER);
+                assert_ne!(*deadline, UNSET);
                 if *deadline <= now {
-                    (*deadline, fired) = (NEVER, fired + 1);
+                    (*deadline, fired) = (UNSET, fired + 1);
                 }
-                wheel.fire_by(index, *deadline, now);
+                wheel.fire_by(index, at(*deadline), at(now));
             }
             let first = deadlines.into_iter().min().unwrap();
             assert!(
                 first > now - (1 << TICK_BITS)
-                    && wheel.next_deadline() <= first.saturating_add(1 << TICK_BITS)
+                    && wheel.next_deadline().as_nanos() <= first.saturating_add(1 << TICK_BITS)
             );
         }
         assert!(fired > 10_000);

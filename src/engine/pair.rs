@@ -1,13 +1,16 @@
 //! The engine's record of one queue pair.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicU8;
+use alloc::boxed::Box;
+use alloc::sync::Arc;
+use alloc::vec;
+use core::sync::atomic::AtomicU8;
 
 use super::resources::Receives;
 use super::slots::{PostedSend, SGE_LEN};
 use crate::link::Route;
 use crate::queue::Consumer;
-use crate::transport::{self, Load};
+use crate::time::Instant;
+use crate::transport::{self, InFlight};
 use crate::types::Address;
 
 /// Where packets go, and in which class.
@@ -30,7 +33,7 @@ pub struct TakenList {
 }
 
 /// The engine's ends of a queue pair's rings, and what it is tied to.
-pub struct Ends {
+pub struct QueueEnds {
     pub(super) sends: Consumer<PostedSend>,
     /// UD only: each request's path, at the same index.
     pub(super) paths: Option<Box<Consumer<Path>>>,
@@ -45,7 +48,7 @@ pub struct Ends {
     pub(super) path: Option<Path>,
 }
 
-impl Ends {
+impl QueueEnds {
     pub fn new(
         sends: Consumer<PostedSend>,
         paths: Option<Consumer<Path>>,
@@ -83,25 +86,41 @@ impl Ends {
 
 /// Which of the scheduler's lists a queue pair is on.
 #[derive(Default)]
-pub struct Standing {
+pub struct Listed {
     pub active: bool,
+    pub owing: bool,
     pub stalled: bool,
-    pub share: Option<Share>,
 }
 
-/// An RC queue pair's part in what is in flight to its peer.
-pub struct Share {
-    pub peer: usize,
-    pub counted: Load,
-    pub waiting: bool,
-    /// It has waited, and its turn has come.
-    pub granted: bool,
+/// Which of its peer's lines a queue pair waits in.
+#[derive(Clone, Copy)]
+pub enum Waiting {
+    Fresh,
+    Backlogged,
+}
+
+/// A connected RC queue pair's place among those to its peer.
+pub struct Membership {
+    pub peer: u32,
+    pub since: Instant,
+    /// What it has taken of the peer's credit.
+    pub counted: InFlight,
+    pub waiting: Option<Waiting>,
+    /// It has failed, and the peer has yet to be told.
+    pub must_tell_closed: bool,
+}
+
+impl Membership {
+    pub fn new(peer: u32, since: Instant) -> Self {
+        Self { peer, since, counted: InFlight::default(), waiting: None, must_tell_closed: false }
+    }
 }
 
 pub struct Pair {
     pub transport: transport::QueuePair,
-    pub ends: Ends,
-    pub standing: Standing,
+    pub ends: QueueEnds,
+    pub listed: Listed,
+    pub membership: Option<Membership>,
     /// The handle's copy of the state.
     pub published_state: Arc<AtomicU8>,
     /// The peer's address and first PSN, as they were given.

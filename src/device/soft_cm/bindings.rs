@@ -1,4 +1,4 @@
-//! What ties a listener or connection to the program: a descriptor, and perhaps a queue pair to move.
+//! What binds a listener or connection to the program: a descriptor, and perhaps a queue pair to move.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -9,6 +9,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::device::soft::Steering;
 use crate::error::{Error, Result};
+use crate::time::Instant;
 use crate::transport::cm::{Id, Manager, Source};
 use crate::wire::cm::RejectReason;
 
@@ -43,7 +44,7 @@ impl AsFd for Flag {
     }
 }
 
-pub struct Tie {
+pub struct Binding {
     flag: Arc<Flag>,
     steering: Option<Steering>,
     /// Why the queue pair could not be readied.
@@ -51,18 +52,18 @@ pub struct Tie {
 }
 
 #[derive(Default)]
-pub struct Ties(BTreeMap<Source, Tie>);
+pub struct Bindings(BTreeMap<Source, Binding>);
 
-impl Ties {
+impl Bindings {
     /// Keeps `flag` set while `source` has something to take.
     pub fn add(&mut self, manager: &Manager, source: Source, flag: Arc<Flag>) {
         flag.set(manager.is_ready(source));
-        self.0.insert(source, Tie { flag, steering: None, error: None });
+        self.0.insert(source, Binding { flag, steering: None, error: None });
     }
 
     /// Makes a queue pair follow a connection from now on.
     pub fn steer(&mut self, id: Id, steering: Option<Steering>) {
-        self.0.entry(Source::Connection(id)).and_modify(|tie| tie.steering = steering);
+        self.0.entry(Source::Connection(id)).and_modify(|binding| binding.steering = steering);
     }
 
     pub fn remove(&mut self, source: Source) {
@@ -74,19 +75,19 @@ impl Ties {
     }
 
     /// Draws the consequences of what has happened in `manager`: queue pairs first, so that no event comes early.
-    pub fn update(&mut self, manager: &mut Manager, now: u64) {
+    pub fn update(&mut self, manager: &mut Manager, now: Instant) {
         while let Some(source) = manager.poll_wakeup() {
-            let Some(tie) = self.0.get_mut(&source) else { continue };
+            let Some(binding) = self.0.get_mut(&source) else { continue };
             if let Source::Connection(id) = source {
-                tie.follow(manager, now, id);
+                binding.follow(manager, now, id);
             }
-            tie.flag.set(manager.is_ready(source));
+            binding.flag.set(manager.is_ready(source));
         }
     }
 }
 
-impl Tie {
-    fn follow(&mut self, manager: &mut Manager, now: u64, id: Id) {
+impl Binding {
+    fn follow(&mut self, manager: &mut Manager, now: Instant, id: Id) {
         let connection = manager.connection(id);
         if let Some(steering) = self.steering.take_if(|_| connection.is_over()) {
             steering.disconnect(connection.offer());

@@ -1,17 +1,22 @@
 //! Creating, modifying and destroying queue pairs.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use alloc::boxed::Box;
+use alloc::format;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+use core::sync::atomic::{AtomicU8, Ordering};
 
-use super::pair::{Ends, Pair, Path, ReceiveSource, Standing};
-use super::{Core, Engine, Flush};
-use crate::device::soft::numbering::{self, MANAGEMENT, ORDINARY};
-use crate::error::{Error, Result};
+use super::numbering::{self, ORDINARY};
+use super::pair::{Listed, Pair, Path, QueueEnds, ReceiveSource};
+use super::{Engine, Flush, Host, Scheduler};
+use crate::channel::State;
+use crate::error::{ENOMEM, Error, Result};
+use crate::link::Link;
 use crate::transport::{self, MAX_READ_DEPTH, Parameters};
-use crate::types::{Counters, QpAttributes, QpState, QpType};
+use crate::types::{Counters, QpAttributes, QpState, QpType, Wire};
 use crate::wire::Psn;
 
-impl Core {
+impl Scheduler {
     fn pair(&mut self, index: u32) -> &mut Pair {
         self.pairs[index as usize].as_mut().expect("a queue pair lives as long as its handle")
     }
@@ -20,30 +25,23 @@ impl Core {
     pub fn add_pair(
         &mut self,
         mut parameters: Parameters,
-        mut ends: Ends,
+        mut ends: QueueEnds,
         state: Arc<AtomicU8>,
-        is_management: bool,
     ) -> Result<u32> {
         let is_free = |index: &u32| self.pairs[*index as usize].is_none();
-        let index = if is_management {
-            Some(MANAGEMENT)
-                .filter(is_free)
-                .ok_or_else(|| Error::new(libc::EBUSY, "queue pair 1 exists already"))?
-        } else {
-            let mut in_turn = ((self.last_index + 1).max(ORDINARY.start)..ORDINARY.end).chain(ORDINARY);
-            let full = || {
-                format!("this device's max_qps is {}; destroy some, or open another device", ORDINARY.len())
-            };
-            self.last_index = in_turn.find(is_free).ok_or_else(|| Error::new(libc::ENOMEM, full()))?;
-            self.last_index
-        };
-        let qpn = numbering::qpn(self.local.port(), index);
+        let mut in_turn = ((self.last_index + 1).max(ORDINARY.start)..ORDINARY.end).chain(ORDINARY);
+        let full =
+            || format!("this device's max_qps is {}; destroy some, or open another device", ORDINARY.len());
+        self.last_index = in_turn.find(is_free).ok_or_else(|| Error::new(ENOMEM, full()))?;
+        let index = self.last_index;
+        let qpn = numbering::qpn(self.settings.local.port(), index);
         (parameters.qpn, ends.qpn) = (qpn, qpn);
         let transport = transport::QueuePair::new(parameters, 0);
         let pair = Pair {
             transport,
             ends,
-            standing: Standing::default(),
+            listed: Listed::default(),
+            membership: None,
             published_state: state,
             connected_to: None,
         };
@@ -56,25 +54,7 @@ impl Core {
         self.pairs[index as usize].as_ref().is_some_and(|pair| Arc::ptr_eq(&pair.published_state, state))
     }
 
-    pub fn count_malformed(&mut self) {
-        self.counters.dropped_malformed += 1;
-    }
-
-    /// Takes a queue pair off every list, and cuts it from its peer.
-    fn detach(&mut self, index: u32) {
-        let Standing { active, stalled, share } = std::mem::take(&mut self.pair(index).standing);
-        for (listed, list) in [(active, &mut self.active), (stalled, &mut self.stalled)] {
-            if listed {
-                list.retain(|&other| other != index);
-            }
-        }
-        self.timers.cancel(index);
-        let called = share.and_then(|share| self.peers.leave(index, share));
-        self.grant(called);
-    }
-
     fn reset(&mut self, index: u32) {
-        self.detach(index);
         let pair = self.pair(index);
         while pair.ends.pop_send() {}
         if let ReceiveSource::Own(receives) = &mut pair.ends.receives {
@@ -107,31 +87,73 @@ impl Core {
         }
     }
 
+    /// With those of its channel's datagrams, which it shares with the others to that peer.
     pub fn pair_counters(&mut self, index: u32) -> Counters {
-        *self.pair(index).transport.counters()
+        let mut total = *self.pair(index).transport.counters();
+        self.channel_of(index).into_iter().for_each(|channel| total += &channel.counters);
+        total
+    }
+
+    fn channel_of(&mut self, index: u32) -> Option<&crate::channel::Channel> {
+        let key = self.pair(index).membership.as_ref()?.peer;
+        self.peers.table[key as usize].channel.as_deref()
+    }
+
+    /// The wire of a queue pair on a network, unless it is not connected or its peer has yet to say.
+    pub fn wire(&mut self, index: u32) -> Option<Wire> {
+        let pair = self.pair(index);
+        if !pair.transport.is_framed() {
+            return (pair.ends.path.is_some() || pair.ends.paths.is_some()).then_some(Wire::Roce);
+        }
+        self.channel_of(index)
+            .filter(|channel| !matches!(channel.state(), State::Asking(_)))
+            .map(|_| Wire::Channel)
     }
 
     pub(super) fn counters(&mut self) -> Counters {
         let mut total = Counters { events_lost: self.resources.events.lost, ..self.counters };
         self.pairs.iter_mut().flatten().for_each(|pair| total += pair.transport.counters());
+        self.peers
+            .table
+            .iter()
+            .flat_map(|(_, peer)| &peer.channel)
+            .for_each(|channel| total += &channel.counters);
         total
     }
 }
 
-impl Engine {
-    /// Sends the ACK that a queue pair has been holding back, so that its peer's last request completes.
-    fn take_leave(&mut self, index: u32) {
-        self.core.pair(index).transport.hurry();
-        self.core.activate(index);
-        self.transmit(Flush::All);
+impl<L: Link, H: Host> Engine<L, H> {
+    /// Sends the ACK that a queue pair has been holding back, so that its peer's last request completes, and cuts
+    /// it from that peer.
+    fn detach(&mut self, index: u32) {
+        let (scheduler, now) = (&mut self.scheduler, self.host.now());
+        let pair = scheduler.pairs[index as usize].as_deref_mut().expect("its handle is alive");
+        pair.transport.hurry();
+        match pair.membership.as_mut().filter(|_| pair.transport.is_framed()) {
+            Some(membership) => {
+                let key = membership.peer;
+                scheduler.peers.table[key as usize].stop_waiting(
+                    &mut scheduler.peers.neighbours,
+                    index,
+                    membership,
+                );
+                scheduler.take_last_turn(key, index, now);
+            }
+            None => {
+                scheduler.activate(index);
+                self.transmit(Flush::All, now);
+            }
+        }
+        self.leave(index);
+        self.scheduler.unlist(index);
+        self.transmit(Flush::All, now);
     }
 
-    pub fn remove_pair(&mut self, index: u32) -> impl Sized + use<> {
-        self.take_leave(index);
-        self.core.detach(index);
-        let counters = self.core.pair_counters(index);
-        self.core.counters += &counters;
-        self.core.pairs[index as usize].take()
+    pub fn remove_pair(&mut self, index: u32) -> impl Sized + use<L, H> {
+        self.detach(index);
+        let counters = self.scheduler.pair_counters(index);
+        self.scheduler.counters += &counters;
+        self.scheduler.pairs[index as usize].take()
     }
 
     /// Applies all of `changes` or none. `path` is the way to their destination.
@@ -142,11 +164,15 @@ impl Engine {
         path: Option<Path>,
         first_psn: Psn,
     ) -> Result<()> {
-        let transport = &mut self.core.pair(index).transport;
+        let transport = &mut self.scheduler.pair(index).transport;
         let (from, qp_type) = (transport.state(), transport.parameters().qp_type);
         let to = changes.state.unwrap_or(from);
         check_transition(qp_type, from, to, changes)?;
         check_values(changes, path.as_ref())?;
+        let peer = path
+            .filter(|_| qp_type == QpType::Rc)
+            .map(|path| self.peer_for(path, changes.remote_qpn.unwrap_or(0)));
+        let (peer, transport) = (peer.transpose()?, &mut self.scheduler.pair(index).transport);
         apply(changes, transport.parameters_mut());
         match to {
             QpState::Init => transport.initialise(),
@@ -154,23 +180,24 @@ impl Engine {
             QpState::ReadyToReceive if from != to => {
                 let psn = Psn::new(changes.recv_psn.unwrap_or(0));
                 transport.start_receiving(psn);
-                let share =
-                    path.filter(|_| qp_type == QpType::Rc).map(|path| self.core.peers.join(path.route.peer));
-                let pair = self.core.pair(index);
-                (pair.ends.path, pair.standing.share) = (path, share);
+                let pair = self.scheduler.pair(index);
+                pair.ends.path = path;
                 pair.connected_to = changes.destination.map(|address| (address, psn.get()));
+                peer.into_iter().for_each(|key| self.join(key, index));
             }
             QpState::ReadyToReceive | QpState::ReadyToSend => {}
             QpState::Error => {
                 transport.fail();
-                self.take_leave(index);
+                transport.hurry();
+                self.scheduler.activate(index);
+                self.transmit(Flush::All, self.host.now());
             }
             QpState::Reset => {
-                self.take_leave(index);
-                self.core.reset(index);
+                self.detach(index);
+                self.scheduler.reset(index);
             }
         }
-        self.core.pair(index).published_state.store(to as u8, Ordering::Relaxed);
+        self.scheduler.pair(index).published_state.store(to as u8, Ordering::Relaxed);
         Ok(())
     }
 }

@@ -1,0 +1,65 @@
+//! Whether a post goes out at once, or waits for others to fill a batch.
+//!
+//! The first posts after a poll never wait, so a lone message is not delayed. Later ones go with the next poll.
+
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU32};
+
+use super::Flush;
+
+/// After a poll, this many posts go out at once: enough for the usual data, flag and doorbell.
+const EAGER_POSTS: u32 = 4;
+/// A program that posted this many requests between its last two polls is streaming, and only its first goes at once.
+const STREAMING_POSTS: u32 = 8;
+/// With this many requests outstanding the program must poll soon, so every post can wait for that poll's batch.
+const DEEP_BACKLOG: u32 = 128;
+/// Waiting posts are turned into packets when they weigh as much as a batch holds.
+const BATCH_WEIGHT: u32 = 64 * 1024;
+/// A request weighs its bytes and this, so that no more than 32 wait.
+const REQUEST_WEIGHT: u32 = 2048;
+
+/// What to do about a post.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Posting {
+    Send(Flush),
+    Wait,
+}
+
+/// What the program has posted of late. Any thread updates it without the engine's lock, and races only blur it.
+#[derive(Default)]
+pub struct PostHistory {
+    /// Since the last poll.
+    posts: AtomicU32,
+    streaming: AtomicBool,
+    waiting_weight: AtomicU32,
+}
+
+impl PostHistory {
+    /// Books `requests` new ones, with `bytes` in all. `backlog` tells how many their send queue holds.
+    #[inline]
+    pub fn on_post(&self, requests: u32, bytes: u32, backlog: impl FnOnce() -> u32) -> Posting {
+        let earlier = self.posts.load(Relaxed);
+        self.posts.store(earlier.saturating_add(requests), Relaxed);
+        let is_eager = match self.streaming.load(Relaxed) {
+            true => earlier == 0 && backlog() < requests + DEEP_BACKLOG,
+            false => earlier < EAGER_POSTS,
+        };
+        if is_eager {
+            return Posting::Send(Flush::All);
+        }
+        let weight =
+            self.waiting_weight.load(Relaxed).saturating_add(bytes).saturating_add(requests * REQUEST_WEIGHT);
+        self.waiting_weight.store(if weight < BATCH_WEIGHT { weight } else { 0 }, Relaxed);
+        if weight < BATCH_WEIGHT { Posting::Wait } else { Posting::Send(Flush::FullBatches) }
+    }
+
+    #[inline]
+    pub fn on_poll(&self) {
+        let posts = self.posts.load(Relaxed);
+        if posts != 0 {
+            self.streaming.store(posts >= STREAMING_POSTS, Relaxed);
+            self.posts.store(0, Relaxed);
+            self.waiting_weight.store(0, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! The transport's host: it turns the places that the transport names into rings, regions and the link.
+
+use core::net::SocketAddr;
+use core::sync::atomic::Ordering;
+
+use super::lists::{Bytes, List, Payload};
+use super::pair::{Path, QueueEnds, ReceiveSource};
+use super::resources::Resources;
+use super::slots::{PostedSend, SGE_LEN};
+use crate::channel::{Pool, Sender};
+use crate::link::{Link, Origin};
+use crate::memory::{Reach, Regions, Span};
+use crate::queue::Consumer;
+use crate::transport::host::{Denied, Inbound, Outbound, Queues, Receive, Sink, Source, Unsent, Work};
+use crate::types::{Access, Completion, Event, EventKind, SendFlags};
+use crate::wire::channel::{Frame, MAX_FRAME_PAYLOAD, Stamp};
+use crate::wire::{GRH_LEN, Headers, Opcode, Reth, ip};
+
+/// DSCP 48, as NICs use, so that a notification does not queue behind the congestion that it reports.
+const CNP_TRAFFIC_CLASS: u8 = 48 << 2 | ip::ECN_CAPABLE;
+
+/// One queue pair's surroundings. `io` is the packet being received, the link, a stream, or nothing.
+pub struct Context<'a, Io> {
+    pub ends: &'a mut QueueEnds,
+    pub resources: &'a mut Resources,
+    pub io: Io,
+}
+
+/// A channel's stream, during one turn.
+pub struct Stream<'a> {
+    pub sender: &'a mut Sender,
+    pub pool: &'a mut Pool,
+    pub stamp: Stamp,
+    /// Bytes that the turn may still add. Its last frame may pass them by less than a path MTU.
+    pub room: usize,
+    /// The pool ran dry.
+    pub is_broken: bool,
+}
+
+pub struct Incoming<'a, B> {
+    pub payload: B,
+    pub origin: &'a Origin,
+    pub local: &'a SocketAddr,
+    pub packet_len: usize,
+}
+
+impl<Io> Queues for Context<'_, Io> {
+    #[inline(always)]
+    fn work(&mut self, index: u32) -> Option<Work> {
+        self.ends.sends.get(index).map(|(posted, _)| posted.work)
+    }
+
+    #[inline(always)]
+    fn retire_work(&mut self, completion: Option<&Completion>) -> bool {
+        let Some(completion) = completion else { return self.ends.pop_send() };
+        // The slot is freed first, since a program that sees the completion may post at once.
+        self.resources.completion_queues[self.ends.send_cq].has_room()
+            && self.ends.pop_send()
+            && self.resources.complete(self.ends.send_cq, completion, false)
+    }
+
+    #[inline(always)]
+    fn take_receive(&mut self) -> Option<Receive> {
+        let queue = match &mut self.ends.receives {
+            ReceiveSource::Own(queue) => queue,
+            ReceiveSource::Shared(key) => &mut self.resources.receive_queues[*key],
+        };
+        let (&posted, tail) = queue.ring.get(queue.ring.head())?;
+        let taken = &mut self.ends.taken;
+        match (taken.tail.as_chunks_mut::<SGE_LEN>().0, tail.as_chunks().0) {
+            ([to], [from]) => *to = *from,
+            (to, from) => to.copy_from_slice(from),
+        }
+        (taken.sge_count, taken.domain) = (posted.sge_count, queue.domain);
+        queue.ring.pop();
+        if queue.limit != 0 && queue.ring.available() < queue.limit {
+            queue.limit = 0;
+            self.resources.events.push(Event { kind: EventKind::SRQ_LIMIT, qpn: 0, context: queue.context });
+        }
+        Some(posted.receive)
+    }
+
+    #[inline(always)]
+    fn complete_receive(&mut self, completion: &Completion, solicited: bool) -> bool {
+        self.resources.complete(self.ends.recv_cq, completion, solicited)
+    }
+
+    fn raise(&mut self, kind: EventKind) {
+        self.resources.events.push(Event { kind, qpn: self.ends.qpn, context: self.ends.context });
+    }
+}
+
+impl<Io> Context<'_, Io> {
+    #[inline]
+    fn reach(&self, range: &Reth) -> Reach {
+        Reach { domain: self.ends.domain, key: range.rkey, address: range.address, length: range.length }
+    }
+
+    #[inline(always)]
+    fn store(&mut self, sink: Sink, bytes: impl Bytes) -> Result<(), Denied> {
+        let regions = &self.resources.regions;
+        let (list, offset) = match sink {
+            Sink::Receive { offset } => {
+                let taken = &self.ends.taken;
+                (List { tail: &taken.tail, count: taken.sge_count, domain: taken.domain }, offset)
+            }
+            Sink::Work { index, offset } => {
+                let (posted, tail) = self.ends.sends.get(index).ok_or(Denied)?;
+                (List { tail, count: posted.sge_count, domain: self.ends.domain }, offset)
+            }
+            Sink::Region { address, rkey, ends } => {
+                let reach = self.reach(&Reth { address, rkey, length: bytes.length() as u32 });
+                let target = regions.writable(reach, Access::REMOTE_WRITE).ok_or(Denied)?;
+                if ends {
+                    bytes.copy_in_order(target)
+                } else {
+                    bytes.copy_into(target)
+                };
+                return Ok(());
+            }
+        };
+        match list
+            .only_entry()
+            .filter(|entry| bytes.length() > 0 && offset as usize + bytes.length() <= entry.length as usize)
+        {
+            Some(entry) => {
+                let target = regions.writable(entry, Access::LOCAL_WRITE).ok_or(Denied)?;
+                bytes.copy_into(target.part(offset as usize, bytes.length()));
+                Ok(())
+            }
+            None => list.scatter(regions, offset as usize, bytes),
+        }
+    }
+}
+
+impl<B: Bytes> Inbound for Context<'_, Incoming<'_, B>> {
+    #[inline]
+    fn allows(&mut self, range: &Reth, access: Access) -> bool {
+        self.resources.regions.readable(self.reach(range), access).is_some()
+    }
+
+    #[inline(always)]
+    fn store_payload(&mut self, sink: Sink) -> Result<(), Denied> {
+        self.store(sink, self.io.payload)
+    }
+
+    fn store_word(&mut self, sink: Sink, word: u64) -> Result<(), Denied> {
+        self.store(sink, Span::from(&word.to_ne_bytes()[..]))
+    }
+
+    fn store_grh(&mut self) -> Result<(), Denied> {
+        let Origin { source, traffic_class, hop_limit, .. } = *self.io.origin;
+        let (headers, length) =
+            ip::headers(source, *self.io.local, traffic_class, hop_limit, self.io.packet_len);
+        // An IPv4 header goes in the last 20 bytes, as the RoCEv2 annex says.
+        let (mut grh, ip_len) = ([0; GRH_LEN], length - ip::UDP_LEN);
+        grh[GRH_LEN - ip_len..].copy_from_slice(&headers[..ip_len]);
+        self.store(Sink::Receive { offset: 0 }, Span::from(&grh[..]))
+    }
+
+    fn update_word(&mut self, range: &Reth, update: impl Fn(u64) -> Option<u64>) -> Result<u64, Denied> {
+        let target = self.resources.regions.writable(self.reach(range), Access::REMOTE_ATOMIC);
+        let word = target.and_then(|target| target.as_atomic()).ok_or(Denied)?;
+        Ok(word
+            .fetch_update(Ordering::SeqCst, Ordering::SeqCst, update)
+            .unwrap_or_else(|unchanged| unchanged))
+    }
+}
+
+/// The payload that `source` names, if all of it may be read.
+#[inline(always)]
+fn find_payload<'a>(
+    sends: &'a mut Consumer<PostedSend>,
+    regions: &'a Regions,
+    domain: u64,
+    source: Source,
+) -> Option<Payload<'a>> {
+    match source {
+        Source::Nothing | Source::Region(Reth { length: 0, .. }) => Some(Payload::Whole(Span::from(&[][..]))),
+        Source::Region(Reth { address, rkey: key, length }) => {
+            regions.readable(Reach { domain, key, address, length }, Access::REMOTE_READ).map(Payload::Whole)
+        }
+        Source::Work { index, offset, length } => {
+            let ((posted, tail), offset, length) = (sends.get(index)?, offset as usize, length as usize);
+            if posted.work.flags.contains(SendFlags::INLINE) {
+                return Some(Payload::Whole(tail[offset..][..length].into()));
+            }
+            List { tail, count: posted.sge_count, domain }.payload(regions, offset, length)
+        }
+    }
+}
+
+impl<L: Link> Outbound for Context<'_, &mut L> {
+    #[inline(always)]
+    fn send(&mut self, headers: &Headers, source: Source) -> Result<(), Unsent> {
+        let (regions, ends) = (&self.resources.regions, &mut *self.ends);
+        let path = match (&mut ends.paths, source) {
+            (Some(paths), Source::Work { index, .. }) => paths.get(index).map(|(path, _)| path),
+            _ => ends.path.as_ref(),
+        };
+        let Path { route, traffic_class } = path.ok_or(Unsent::Denied)?;
+        let payload = find_payload(&mut ends.sends, regions, ends.domain, source).ok_or(Unsent::Denied)?;
+        let traffic_class =
+            if headers.bth.opcode.code() == Opcode::CNP.code() { CNP_TRAFFIC_CLASS } else { *traffic_class };
+        let length = payload.len();
+        let is_sent = self.io.send(
+            route,
+            traffic_class,
+            headers.packet_len(length),
+            #[inline(always)]
+            |packet| payload.copy_to(regions, 0, headers.write(packet, length)),
+        );
+        if is_sent { Ok(()) } else { Err(Unsent::Busy) }
+    }
+}
+
+impl Outbound for Context<'_, Stream<'_>> {
+    const FRAMED: bool = true;
+
+    #[inline(always)]
+    fn payload_limit(&self, mtu: u32) -> u32 {
+        (self.io.room.min(MAX_FRAME_PAYLOAD) as u32 + mtu - 1).max(mtu) & !(mtu - 1)
+    }
+
+    #[inline(always)]
+    fn send(&mut self, headers: &Headers, source: Source) -> Result<(), Unsent> {
+        let (regions, stream) = (&self.resources.regions, &mut self.io);
+        // An ACK ends every turn, and must not wait for the next.
+        if stream.room == 0 && headers.bth.opcode.code() != Opcode::ACKNOWLEDGE.code() {
+            return Err(Unsent::Busy);
+        }
+        let payload =
+            find_payload(&mut self.ends.sends, regions, self.ends.domain, source).ok_or(Unsent::Denied)?;
+        let appended = stream.sender.append(
+            stream.pool,
+            &Frame::Packets(*headers, payload.len()),
+            Some(stream.stamp),
+            #[inline(always)]
+            |skip, to| payload.copy_to(regions, skip, to),
+        );
+        stream.is_broken |= appended.is_none();
+        stream.room = stream.room.saturating_sub(appended.ok_or(Unsent::Busy)?);
+        Ok(())
+    }
+}

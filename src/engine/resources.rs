@@ -1,0 +1,154 @@
+//! What the queue pairs of one device share: regions, completion queues, shared receive queues and events.
+
+use alloc::collections::VecDeque;
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use slab::Slab;
+
+use super::slots::PostedReceive;
+use crate::memory::Regions;
+use crate::queue::{Consumer, Producer};
+use crate::types::{Completion, Event, Status};
+
+const MAX_EVENTS: usize = 4096;
+
+/// Wakes whoever waits. It must not block.
+pub trait Notify: Send + Sync {
+    fn raise(&self);
+}
+
+pub struct Resources {
+    pub regions: Regions,
+    pub completion_queues: Slab<Completions>,
+    pub receive_queues: Slab<Receives>,
+    pub events: Events,
+    /// The completion queues with entries that the program cannot see yet. It has room for all.
+    unpublished: Vec<usize>,
+}
+
+impl Resources {
+    pub fn new(signal: Arc<dyn Notify>) -> Self {
+        let events = Events { queue: VecDeque::with_capacity(MAX_EVENTS), signal, lost: 0 };
+        Self {
+            regions: Regions::default(),
+            completion_queues: Slab::new(),
+            receive_queues: Slab::new(),
+            events,
+            unpublished: Vec::new(),
+        }
+    }
+
+    /// Returns the queue's key.
+    pub fn add_completion_queue(&mut self, queue: Completions) -> usize {
+        self.unpublished.reserve(self.completion_queues.len() + 1);
+        self.completion_queues.insert(queue)
+    }
+
+    /// Adds a completion, which [`Self::publish`] will show. Returns false if the queue is full.
+    #[inline(always)]
+    pub(super) fn complete(&mut self, key: usize, completion: &Completion, solicited: bool) -> bool {
+        let queue = &mut self.completion_queues[key];
+        let timestamp = queue.clock.map_or(0, |clock| clock());
+        if !queue.ring.stage_with(Completion { timestamp, ..*completion }, |_| ()) {
+            return false;
+        }
+        let needed =
+            if solicited || completion.status != Status::SUCCESS { Arming::Solicited } else { Arming::Any };
+        if queue.staged.is_none() {
+            self.unpublished.push(key);
+        }
+        queue.staged = Some(queue.staged.map_or(needed, |earlier| earlier.min(needed)));
+        true
+    }
+
+    #[inline]
+    pub(super) fn publish(&mut self) {
+        while let Some(key) = self.unpublished.pop() {
+            let queue = &mut self.completion_queues[key];
+            queue.ring.publish();
+            if queue.staged.take().is_some_and(|needed| queue.arming >= needed)
+                && let Some(signal) = &queue.signal
+            {
+                queue.arming = Arming::None;
+                signal.raise();
+            }
+        }
+    }
+}
+
+/// Which completion raises the next event.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Arming {
+    None,
+    Solicited,
+    Any,
+}
+
+/// The engine's end of a completion queue.
+pub struct Completions {
+    pub ring: Producer<Completion>,
+    signal: Option<Arc<dyn Notify>>,
+    arming: Arming,
+    /// What the queue must be armed for if its unpublished entries are to raise an event.
+    staged: Option<Arming>,
+    /// For timestamps, if it has them.
+    clock: Option<fn() -> u64>,
+}
+
+impl Completions {
+    pub fn new(
+        ring: Producer<Completion>,
+        signal: Option<Arc<dyn Notify>>,
+        clock: Option<fn() -> u64>,
+    ) -> Self {
+        Self { ring, signal, arming: Arming::None, staged: None, clock }
+    }
+
+    pub fn arm(&mut self, arming: Arming) {
+        self.arming = self.arming.max(arming);
+    }
+
+    #[inline]
+    pub(super) fn has_room(&mut self) -> bool {
+        self.ring.has_room()
+    }
+}
+
+/// The engine's end of a receive queue.
+pub struct Receives {
+    pub(super) ring: Consumer<PostedReceive>,
+    pub(super) domain: u64,
+    pub(super) context: u64,
+    /// Raise an event, once, when fewer than this remain.
+    pub limit: u32,
+}
+
+impl Receives {
+    pub fn new(ring: Consumer<PostedReceive>, domain: u64, context: u64) -> Self {
+        Self { ring, domain, context, limit: 0 }
+    }
+}
+
+/// Asynchronous events that the program has not read.
+pub struct Events {
+    queue: VecDeque<Event>,
+    signal: Arc<dyn Notify>,
+    pub(super) lost: u64,
+}
+
+impl Events {
+    #[cold]
+    pub(super) fn push(&mut self, event: Event) {
+        if self.queue.len() == MAX_EVENTS {
+            self.lost += 1;
+        } else {
+            self.queue.push_back(event);
+            self.signal.raise();
+        }
+    }
+
+    pub fn pop(&mut self) -> Option<Event> {
+        self.queue.pop_front()
+    }
+}
