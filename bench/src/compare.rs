@@ -93,10 +93,10 @@ pub fn run(args: Args) -> Result<()> {
         format!("cannot write to the folder {}; choose another with --out", args.out.display())
     })?;
     let study = match &args.host {
-        Some(host) => Study::remote(setup, cpus[0], &control::resolve(host, args.port)?)?,
-        None => Study::local(setup, cpus)?,
+        Some(host) => Study::remote(setup.clone(), cpus[0], &control::resolve(host, args.port)?)?,
+        None => Study::local(setup.clone(), cpus)?,
     };
-    let programme = Programme { links: &links, streams: args.streams, skip: &args.skip };
+    let programme = Programme { setup: &setup, links: &links, streams: args.streams, skip: &args.skip };
     let mut document = conduct(study, &programme, pace)?;
     document.context.label = args.label.clone().unwrap_or_default();
     publish(&document, &args)?;

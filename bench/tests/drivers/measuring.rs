@@ -11,6 +11,12 @@ fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
 }
 
+/// The SENDs in what `adverb analyze` found.
+fn sends(capture: &Value) -> u64 {
+    let flows = capture["rdma"]["flows"].as_array().unwrap();
+    flows.iter().filter_map(|flow| flow["operations"]["send"].as_u64()).sum()
+}
+
 #[test]
 fn lat_verifies_every_operation_and_orders_its_percentiles() {
     for device in [udp(), shm()] {
@@ -96,6 +102,24 @@ fn mixed_sizes_are_verified_and_counted_byte_for_byte() {
 }
 
 #[test]
+fn a_result_names_the_wire_that_its_messages_used() {
+    for command in ["lat", "bw"] {
+        let [device, memory] = [udp(), shm()];
+        let roce = format!("{device},wire=roce");
+        for (at_server, at_client, wire) in
+            [(&device, &device, "channel"), (&roce, &device, "roce"), (&memory, &memory, "shm")]
+        {
+            let server = Server::start(&format!("{command} -d {at_server} --json"));
+            let client =
+                Ending::of(server.client(&format!("{command} -d {at_client} --json -n 5 --warmup 0")));
+            for side in [client, server.end()] {
+                assert_eq!(side.document()["results"][0]["wire"], wire, "{command} on {at_server}");
+            }
+        }
+    }
+}
+
+#[test]
 fn each_queue_pair_reports_its_own_share() {
     let result = &measure("bw", &udp(), "-s 200 -n 100 -q 3 --qp-counters")["results"][0];
     let shares = result["server"]["qp_counters"].as_array().unwrap();
@@ -144,7 +168,7 @@ fn paced_probes_start_on_schedule_beside_a_load() {
 
 #[test]
 fn the_table_says_round_trip_and_the_capture_holds_the_probes() {
-    let (file, device) = (tempfile::NamedTempFile::new().unwrap(), udp());
+    let (file, device) = (tempfile::NamedTempFile::new().unwrap(), udp() + ",wire=roce");
     let path = file.path().display();
     let server = Server::start(&format!("lat -d {device}"));
     let client = Ending::of(server.client(&format!("lat -d {device} -n 25 -e --warmup 0 -H --pcap {path}")));
@@ -176,6 +200,7 @@ fn compare_between_hosts_goes_on_past_what_cannot_run() {
     };
     for (name, results) in [
         ("adverb udp", 7),
+        ("adverb udp wire=roce", 6),
         ("adverb udp WRITE", 4),
         ("adverb udp READ", 4),
         ("adverb udp sleeping", 4),
@@ -187,9 +212,12 @@ fn compare_between_hosts_goes_on_past_what_cannot_run() {
         assert_eq!(found.len(), results, "{name}: {}", document["skipped"]);
         assert!(found.iter().all(|result| result["repeats"].as_array().unwrap().len() == 2));
     }
+    for (name, wire) in [("adverb udp", "channel"), ("adverb udp wire=roce", "roce")] {
+        assert!(named("results", name).iter().all(|result| result["wire"] == wire), "{name}");
+    }
     assert_eq!(named("results", "adverb udp READ")[1]["size_range"], json!([64, 8192]));
     assert_eq!([named("skipped", "adverb shm").len(), named("skipped", "adverb verbs").len()], [1, 1]);
-    assert!(number(&document["capture"]["rdma"]["packets"]) >= 200.0);
+    assert_eq!(sends(&document["capture"]), 200, "{}", document["capture"]["verdict"]);
 }
 
 #[test]

@@ -6,7 +6,8 @@ use adverb::raw::{
     AddressHandle, CompletionQueue, Connection, Device, QpQueues, QueuePair, SharedReceiveQueue,
 };
 use adverb::{
-    Access, Capabilities, Counters, CqConfig, DeviceInfo, Endpoint, LinkLayer, QpConfig, QpType, SrqConfig,
+    Access, Capabilities, Counters, CqConfig, DeviceInfo, DeviceKind, Endpoint, LinkLayer, QpConfig, QpType,
+    SrqConfig, Wire,
 };
 use anyhow::{Context, Result, ensure};
 
@@ -122,6 +123,13 @@ impl Rig {
     pub fn qp_counters(&self) -> Vec<Counters> {
         let wanted = self.qps.iter().filter(|_| self.plan.qp_counters);
         wanted.map(|qp| qp.counters().unwrap_or_default()).collect()
+    }
+
+    /// How the messages travel. InfiniBand and iWARP hardware have none of adverb's wires.
+    pub fn wire(&self) -> Result<Option<Wire>> {
+        let info = self.device.info();
+        let is_roce_nic = info.kind == DeviceKind::Verbs && info.link_layer == LinkLayer::RoceV2;
+        Ok(self.qps[0].wire()?.or(is_roce_nic.then_some(Wire::Roce)))
     }
 
     /// The path MTU in use, if the device tells.

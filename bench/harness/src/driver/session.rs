@@ -164,9 +164,10 @@ impl<'a> Session<'a> {
         let name = format!("adverb {}", info.name.split(':').next().unwrap_or_default());
         let [client, server] = if is_client { [0, 1] } else { [1, 0] };
         let faults = faults_of(&self.devices[client].faults, &self.devices[server].faults);
+        let wire = flow.rig.wire()?.map(|wire| wire.to_string()).unwrap_or_default();
         let tallies = [mine, theirs];
         let result = measurement(name, &plan, &tallies[client], &tallies[server]);
-        Ok(Measurement { faults, server: result.server.filter(|_| self.stranded.is_none()), ..result })
+        Ok(Measurement { wire, faults, server: result.server.filter(|_| self.stranded.is_none()), ..result })
     }
 
     fn connect(&mut self, plan: &Plan) -> Result<Flow> {

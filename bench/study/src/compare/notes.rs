@@ -16,9 +16,12 @@ pub fn on(document: &Document) -> Vec<String> {
                  and iperf3 has no warm-up. The latencies of UCX and perftest are doubled, to make round trips.";
     let spinning = "A side that spins uses a whole core, however little it moves. ICMP is answered inside the \
                     kernel, and never reaches a program.";
+    let wires = "Between two adverb devices the wire is the channel, which fills each packet. With an RDMA NIC or Soft-RoCE \
+                 as its peer, adverb speaks standard RoCEv2, as in the rows with wire=roce.";
     let notes = [
         document.note_on_faults(),
         above_line_rate(document),
+        (has(|result| result.wire == "channel") && has(|result| result.wire == "roce")).then(|| wires.into()),
         has(|result| result.gbit_per_s.is_some()).then_some(batching),
         has(|result| result.rtt_ns.is_some()).then(|| spinning.into()),
         has(|result| result.family == "tool").then(|| tools.into()),

@@ -1,8 +1,8 @@
 //! Who is measured at what.
 
-use adverb_harness::driver::{Operation, Sizes, Test};
+use adverb_harness::driver::{Operation, Sizes, Test, device_name};
 
-use crate::runner::{Contender, Link, Tool, Trial, Waiting};
+use crate::runner::{Contender, Link, Setup, Tool, Trial, Waiting};
 
 pub const SMALL: u32 = 64;
 /// iperf3's own size of a write, at which TCP does its best.
@@ -23,7 +23,7 @@ pub enum Part {
     Sweeps,
     /// Several queue pairs and TCP connections
     Streams,
-    /// WRITE, READ, and an adverb that sleeps
+    /// WRITE, READ, and an adverb that sleeps or keeps to RoCEv2
     Variants,
     /// The second run, at MTU 9000
     Mtu,
@@ -36,6 +36,7 @@ pub enum Part {
 }
 
 pub struct Programme<'a> {
+    pub setup: &'a Setup,
     pub links: &'a [Link],
     pub streams: u32,
     pub skip: &'a [Part],
@@ -86,6 +87,8 @@ impl Programme<'_> {
     fn ours(&self, link: Link, work: Trial) -> Vec<Trial> {
         let plain = Trial { contender: Contender::Adverb(link), ..work };
         let is_headline = self.has(Part::Variants) && !work.sweep && work.streams == 1;
+        let may_choose_wire = device_name::option(self.setup.options(link), "wire").is_none();
+        let has_wires = is_headline && matches!(link, Link::Udp | Link::Xdp) && may_choose_wire;
         // On every software device they would double the study's time, and tell little more.
         let has_operations = is_headline
             && (link == self.links[0] || link == Link::Verbs)
@@ -93,6 +96,7 @@ impl Programme<'_> {
             && !SIZES[1..3].contains(&work.size);
         let variants = [
             (true, plain),
+            (has_wires, Trial { roce: true, ..plain }),
             (has_operations, Trial { op: Operation::Write, ..plain }),
             (has_operations, Trial { op: Operation::Read, ..plain }),
             (has_operations, Trial { sleeps: true, ..plain }),

@@ -27,7 +27,7 @@ pub fn lead(
                 ..plan
             };
             let (figures, devices) =
-                drive(&site.device_name(link), &plan.with_sizes(trial.sizes()), channel)?;
+                drive(&device_name(trial, link, site), &plan.with_sizes(trial.sizes()), channel)?;
             return Ok((figures, Some(devices)));
         }
         (Contender::Tool(tool), _) => tools::measure(tool, trial, length, site, channel)?,
@@ -42,7 +42,7 @@ pub fn follow(trial: &Trial, length: Length, site: &Site, channel: &mut Channel)
     trial.validate(length)?;
     match (trial.contender, trial.test) {
         (Contender::Adverb(link), _) => {
-            let name = site.device_name(link);
+            let name = device_name(trial, link, site);
             Session::start(&Device::open(&name)?, &name, channel)?
                 .serve()?
                 .context("the client has no plan")
@@ -62,6 +62,10 @@ pub fn capture(link: Link, size: u32, site: &Site, channel: &mut Channel) -> Res
     let plan = Plan::new(Test::Bandwidth, Operation::Send, size, Extent::Iterations(MESSAGES));
     drive(&name, &Plan { warmup_seconds: 0.0, ..plan }, channel)?;
     Ok(serde_json::to_value(adverb_analyze::analyze_file(file.path())?)?)
+}
+
+fn device_name(trial: &Trial, link: Link, site: &Site) -> String {
+    site.device_name(link) + if trial.roce { ",wire=roce" } else { "" }
 }
 
 fn drive(name: &str, plan: &Plan, channel: &mut Channel) -> Result<(Measurement, [DeviceUsed; 2])> {

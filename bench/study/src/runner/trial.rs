@@ -154,6 +154,9 @@ pub struct Trial {
     /// adverb sleeps on completion events.
     #[serde(default)]
     pub sleeps: bool,
+    /// adverb keeps to standard RoCEv2.
+    #[serde(default)]
+    pub roce: bool,
     /// Queue pairs or TCP connections.
     pub streams: u32,
     /// The MTU to give a veth pair of our own.
@@ -217,6 +220,7 @@ impl Trial {
             size,
             smallest: None,
             sleeps: false,
+            roce: false,
             streams: 1,
             mtu,
             network,
@@ -238,7 +242,7 @@ impl Trial {
 
     /// The same work for another contender, without what only adverb can vary.
     pub fn for_rival(self, contender: Contender) -> Self {
-        Self { contender, op: Operation::Send, sleeps: false, ..self }
+        Self { contender, op: Operation::Send, sleeps: false, roce: false, ..self }
     }
 
     /// `adverb udp WRITE`, `TCP spinning`, `iperf3, segmented`.
@@ -247,7 +251,8 @@ impl Trial {
         let contender = match self.contender {
             Contender::Adverb(link) => {
                 let op = if self.op == Operation::Send { String::new() } else { format!(" {}", self.op) };
-                format!("adverb {link}{op}{}", if self.sleeps { " sleeping" } else { "" })
+                let sleeps = if self.sleeps { " sleeping" } else { "" };
+                format!("adverb {link}{op}{sleeps}{}", if self.roce { " wire=roce" } else { "" })
             }
             Contender::Icmp => "ICMP echo".into(),
             Contender::Tcp(_) if self.test == Test::Bandwidth => "TCP".into(),
