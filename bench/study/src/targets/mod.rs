@@ -66,9 +66,12 @@ impl Line {
     fn new(goal: &Goal, ours: &Outcome, rival: &Outcome) -> Self {
         let (ours, rival) = (ours.as_ref().ok(), rival.as_ref().ok());
         let figures = [ours, rival].map(|result| result.and_then(|result| goal.figure(result)));
-        let [our_text, rival_text] = [(ours, figures[0]), (rival, figures[1])].map(|(result, figure)| {
-            result.zip(figure).map_or("not run".into(), |(result, figure)| show(goal, result, figure))
-        });
+        let [our_text, rival_text] =
+            [(ours, figures[0]), (rival, figures[1])].map(|(result, figure)| match (result, figure) {
+                (Some(result), Some(figure)) => show(goal, result, figure),
+                (Some(_), None) => "too few samples".into(),
+                (None, _) => "not run".into(),
+            });
         let both = figures[0].zip(figures[1]);
         let ratio =
             both.map(|(ours, rival)| format!("{} ×", units::number(ours / rival))).unwrap_or_default();
