@@ -3,6 +3,7 @@
 use alloc::collections::VecDeque;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::sync::atomic::{AtomicBool, Ordering, fence};
 
 use slab::Slab;
 
@@ -50,7 +51,7 @@ impl Resources {
     pub(super) fn complete(&mut self, key: usize, completion: &Completion, solicited: bool) -> bool {
         let queue = &mut self.completion_queues[key];
         let timestamp = queue.clock.map_or(0, |clock| clock());
-        if !queue.ring.stage_with(Completion { timestamp, ..*completion }, |_| ()) {
+        if !(queue.has_room() && queue.ring.stage_with(Completion { timestamp, ..*completion }, |_| ())) {
             return false;
         }
         let needed =
@@ -88,6 +89,8 @@ pub enum Arming {
 /// The engine's end of a completion queue.
 pub struct Completions {
     pub ring: Producer<Completion>,
+    /// A completion has found no room. Whoever makes some and then sleeps must have the engine try again first.
+    pub was_full: Arc<AtomicBool>,
     signal: Option<Arc<dyn Notify>>,
     arming: Arming,
     /// What the queue must be armed for if its unpublished entries are to raise an event.
@@ -102,7 +105,7 @@ impl Completions {
         signal: Option<Arc<dyn Notify>>,
         clock: Option<fn() -> u64>,
     ) -> Self {
-        Self { ring, signal, arming: Arming::None, staged: None, clock }
+        Self { ring, was_full: Arc::default(), signal, arming: Arming::None, staged: None, clock }
     }
 
     pub fn arm(&mut self, arming: Arming) {
@@ -111,6 +114,14 @@ impl Completions {
 
     #[inline]
     pub(super) fn has_room(&mut self) -> bool {
+        self.ring.has_room() || self.note_full()
+    }
+
+    /// The program pops and then looks at the flag, with a fence between: it sees the flag, or this sees the room.
+    #[cold]
+    fn note_full(&mut self) -> bool {
+        self.was_full.store(true, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
         self.ring.has_room()
     }
 }

@@ -13,6 +13,7 @@ use crate::work::Work;
 cases! {
     an_armed_queue_wakes_a_sleeper_once [],
     a_sender_can_sleep_until_its_completion [],
+    a_queue_that_was_full_wakes_its_sleeper [SOFTWARE],
     solicited_only_waits_for_a_solicited_message [],
     solicited_only_wakes_for_a_failure [NAKS],
     a_queue_without_events_cannot_be_armed [],
@@ -66,6 +67,22 @@ fn an_armed_queue_wakes_a_sleeper_once(hosts: &Hosts<'_>) {
         a.ping(&b);
         assert_no_event(&b);
     }
+}
+
+fn a_queue_that_was_full_wakes_its_sleeper(hosts: &Hosts<'_>) {
+    let (a, _b) = pair_on(hosts, &with(|config: &mut CqConfig| (config.events, config.depth) = (true, 4)));
+    let (local, remote) = (hosts.a.buffer(8), hosts.b.buffer(8));
+    (0..8).for_each(|_| a.post(Work::new(Op::WRITE, local.whole()).at(&remote, 0)));
+    a.host.until("all to be sent", || (a.qp.counters().unwrap().bytes_sent >= 64).then_some(()));
+    hosts.wait_for_earlier_packets();
+    a.send_cq.arm(false).unwrap();
+    // SAFETY: no other thread polls.
+    let taken = unsafe { a.send_cq.poll(&mut [Default::default(); 16]) }.unwrap();
+    // Not by some later round of the progress thread, which an idle device may never have.
+    assert!(
+        readable(a.send_cq.event_fd().unwrap(), Duration::ZERO),
+        "no event came after {taken} completions"
+    );
 }
 
 fn a_sender_can_sleep_until_its_completion(hosts: &Hosts<'_>) {

@@ -5,7 +5,7 @@
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
 
 use super::posting::OneAtATime;
 use super::shared::Shared;
@@ -24,6 +24,7 @@ struct Inner {
     depth: AtomicU32,
     completions: OneAtATime<Consumer<Completion>>,
     signal: Option<Arc<Signal>>,
+    was_full: Arc<AtomicBool>,
     /// It was armed, and no event has been taken since, so the program may be asleep.
     slept_on: AtomicBool,
 }
@@ -43,6 +44,7 @@ impl CompletionQueue {
             signal.clone().map(|signal| signal as _),
             config.timestamps.then_some(crate::clock::now),
         );
+        let was_full = completions.was_full.clone();
         let key =
             device.driver.control(|engine| engine.scheduler.resources.add_completion_queue(completions));
         let completions = OneAtATime::new(consumer);
@@ -52,6 +54,7 @@ impl CompletionQueue {
             depth: config.depth.into(),
             completions,
             signal,
+            was_full,
             slept_on: AtomicBool::new(false),
         })))
     }
@@ -74,7 +77,19 @@ impl CompletionQueue {
         if completions.available() == 0 {
             self.0.device.driver.poll();
         }
-        out.iter_mut().map_while(|slot| completions.pop().map(|completion| slot.write(completion))).count()
+        let count = out
+            .iter_mut()
+            .map_while(|slot| completions.pop().map(|completion| slot.write(completion)))
+            .count();
+        if count > 0 && self.0.signal.is_some() {
+            // See `Completions::note_full`. The program may go to sleep now, so what waited for room must complete.
+            fence(Ordering::SeqCst);
+            if self.0.was_full.load(Ordering::Relaxed) {
+                self.0.was_full.store(false, Ordering::Relaxed);
+                self.0.device.driver.control(|_| ());
+            }
+        }
+        count
     }
 
     pub fn device_info(&self) -> &DeviceInfo {
