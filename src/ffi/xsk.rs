@@ -157,6 +157,7 @@ pub unsafe extern "C" fn adv_open_xsk(
             )));
         }
         let config = Config {
+            second_port: None,
             port,
             address: address.map(parse_ip).transpose()?,
             mode,

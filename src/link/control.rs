@@ -29,6 +29,11 @@ pub trait Control: Send + Sync {
     /// Finds the way to `peer`, or says why there is none.
     fn route(&self, peer: SocketAddr) -> Result<Route>;
 
+    /// Waits until the route's first hop has answered, on a link that would lose packets until then.
+    fn await_next_hop(&self, _route: &Route) -> Result<()> {
+        Ok(())
+    }
+
     /// One of these becomes readable when packets arrive.
     fn wakeups(&self) -> Vec<BorrowedFd<'_>>;
 }

@@ -155,7 +155,7 @@ mod tests {
 
     fn filter(vlan: u16) -> Filter {
         let addresses = ["192.0.2.1", "203.0.113.200", "2001:db8::1"].map(|ip| ip.parse().unwrap()).into();
-        Filter { mac: [4; 6], addresses, port: 50000, vlan, tags: Tags::InFrame }
+        Filter { mac: [4; 6], addresses, port: 50000, second_port: Some(7), vlan, tags: Tags::InFrame }
     }
 
     fn frame(destination: &str, vlan: Option<u16>) -> Vec<u8> {
@@ -176,7 +176,7 @@ mod tests {
             let program =
                 bpf::load(&program::generate(&filter(vlan), stamping, sockets.as_fd()), None).unwrap();
             let verdict = |frame: &[u8]| bpf::test_run(program.as_fd(), frame).unwrap();
-            for ours in ["192.0.2.1:50000", "203.0.113.200:50000", "[2001:db8::1]:50000"] {
+            for ours in ["192.0.2.1:50000", "203.0.113.200:7", "[2001:db8::1]:50000", "[2001:db8::1]:7"] {
                 assert_eq!(
                     verdict(&frame(ours, None)),
                     if vlan == 0 { REDIRECT } else { PASS },

@@ -3,9 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType};
 
 /// The driver of one interface, in the network namespace where this was made.
 pub struct Driver {
@@ -62,11 +63,45 @@ impl Ethtool for Driver {
 
 /// Sets an integer at the level `SOL_SOCKET`.
 pub fn set_socket_option(socket: BorrowedFd<'_>, option: i32, value: i32) -> io::Result<()> {
+    set_option(socket, libc::SOL_SOCKET, option, value)
+}
+
+/// Has a UDP socket queue ICMP errors for [`take_error`].
+pub fn keep_errors(socket: BorrowedFd<'_>, is_ipv4: bool) -> io::Result<()> {
+    let (level, option) =
+        if is_ipv4 { (libc::SOL_IP, libc::IP_RECVERR) } else { (libc::SOL_IPV6, libc::IPV6_RECVERR) };
+    set_option(socket, level, option, 1)
+}
+
+/// The destination and errno of the oldest error. `quoted` gets the start of the payload that caused it.
+pub fn take_error(socket: BorrowedFd<'_>, quoted: &mut [u8]) -> Option<(Option<SocketAddr>, i32)> {
+    let mut payload = libc::iovec { iov_base: quoted.as_mut_ptr().cast(), iov_len: quoted.len() };
+    let mut control = [0u64; 16];
+    // SAFETY: the structs are plain data, and the kernel writes within the lengths in the header. Its only control
+    // message is `struct sock_extended_err`, which starts with the errno.
+    unsafe {
+        let (mut name, mut header): (libc::sockaddr_storage, libc::msghdr) = std::mem::zeroed();
+        (header.msg_name, header.msg_namelen) = ((&raw mut name).cast(), size_of_val(&name) as _);
+        (header.msg_iov, header.msg_iovlen) = (&raw mut payload, 1);
+        (header.msg_control, header.msg_controllen) =
+            (control.as_mut_ptr().cast(), size_of_val(&control) as _);
+        if libc::recvmsg(socket.as_raw_fd(), &mut header, libc::MSG_ERRQUEUE | libc::MSG_DONTWAIT) < 0 {
+            // An error that found the queue full is left only here, and would make `poll` return for ever.
+            let _ = rustix::net::sockopt::socket_error(socket);
+            return None;
+        }
+        let errno =
+            libc::CMSG_FIRSTHDR(&header).as_ref().map_or(0, |first| *libc::CMSG_DATA(first).cast::<i32>());
+        let peer = (header.msg_namelen != 0)
+            .then(|| SocketAddrAny::read(header.msg_name.cast(), header.msg_namelen));
+        Some((peer.and_then(|peer| peer.try_into().ok()), errno))
+    }
+}
+
+fn set_option(socket: BorrowedFd<'_>, level: i32, option: i32, value: i32) -> io::Result<()> {
     let length = size_of_val(&value) as libc::socklen_t;
     // SAFETY: the value is readable for that length.
-    match unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, option, (&raw const value).cast(), length)
-    } {
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const value).cast(), length) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }

@@ -45,6 +45,6 @@ mod types;
 
 pub use envelope::Envelope;
 pub(crate) use envelope::Headers;
-pub(crate) use router::Router;
+pub(crate) use router::{Hop, Router, Via};
 pub use socket::{Poller, Socket};
 pub use types::{Config, Frame, Info, Mode, Statistics, Timestamps, now};

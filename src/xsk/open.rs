@@ -71,7 +71,14 @@ pub fn open(name: &str, config: &Config) -> Result<Parts> {
     let vlan = interface.vlan.map(|(id, _)| id);
     let from_driver = offloads.rx_vlan_tag.then(|| btf::find_function("bpf_xdp_metadata_rx_vlan_tag").ok());
     let tags = from_driver.flatten().map_or(Tags::InFrame, Tags::FromDriver);
-    let filter = Filter { mac: interface.mac, addresses, port: config.port, vlan: vlan.unwrap_or(0), tags };
+    let filter = Filter {
+        mac: interface.mac,
+        addresses,
+        port: config.port,
+        second_port: config.second_port,
+        vlan: vlan.unwrap_or(0),
+        tags,
+    };
     let mut attachment = settings.watching_offloads(|settings| {
         Attachment::new(&mut netlink, &physical, &filter, config.mode, stamping, || {
             if physical.vlan.is_some() || !physical.is_virtual && settings.keep_vlan_tags() {

@@ -24,6 +24,7 @@ pub struct Filter {
     pub mac: [u8; 6],
     pub addresses: Vec<IpAddr>,
     pub port: u16,
+    pub second_port: Option<u16>,
     /// The VLAN ID that a frame must have, which is 0 off a VLAN.
     pub vlan: u16,
     pub tags: Tags,
@@ -130,11 +131,16 @@ pub fn generate(filter: &Filter, stamping: Stamping, sockets: BorrowedFd<'_>) ->
 fn classify(code: &mut Assembler, filter: &Filter, ours: Label, pass: Label) {
     const IP: usize = ETHERNET_LEN;
     let [not_ipv4] = code.labels();
-    let port = filter.port.to_be_bytes();
+    let expect_port = |code: &mut Assembler, at| {
+        let [found] = code.labels();
+        filter.second_port.into_iter().for_each(|port| code.jump_if_found(at, &port.to_be_bytes(), found));
+        code.expect(at, &filter.port.to_be_bytes(), pass);
+        code.place(found);
+    };
     check_vlan(code, filter, pass);
     code.expect_length(IP + IPV4_LEN + UDP_LEN, pass);
     code.expect(ETHERTYPE_AT, &ETHERTYPE_IPV4, not_ipv4);
-    code.expect(IP + IPV4_LEN + 2, &port, pass);
+    expect_port(code, IP + IPV4_LEN + 2);
     code.expect(IP, &[PLAIN_IPV4], pass);
     code.expect_bits(IP + 6, FRAGMENT_BITS, 0, pass);
     code.expect(IP + 9, &[UDP], pass);
@@ -148,7 +154,7 @@ fn classify(code: &mut Assembler, filter: &Filter, ours: Label, pass: Label) {
     code.place(not_ipv4);
     code.expect(ETHERTYPE_AT, &ETHERTYPE_IPV6, pass);
     code.expect_length(IP + IPV6_LEN + UDP_LEN, pass);
-    code.expect(IP + IPV6_LEN + 2, &port, pass);
+    expect_port(code, IP + IPV6_LEN + 2);
     code.expect(IP + 6, &[UDP], pass);
     for address in &filter.addresses {
         if let IpAddr::V6(address) = address {

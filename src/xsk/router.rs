@@ -4,7 +4,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -17,16 +17,15 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::envelope::Envelope;
 use super::interface::Interface;
-use super::ioctl::set_socket_option;
+use super::ioctl::{self, set_socket_option};
 use crate::error::{Error, Result};
 use crate::fork::CloseOnFork;
 use crate::net::LocalAddress;
 
-/// The kernel gives up on a neighbour after three probes, a second apart.
-const RESOLUTION_TIME: Duration = Duration::from_millis(3500);
 const DISCARD_PORT: u16 = 9;
 const RTA_VIA: u16 = 18;
 const CONFIRMED: u16 = libc::NUD_REACHABLE | libc::NUD_PERMANENT | libc::NUD_NOARP;
+const BEING_ASKED: u16 = libc::NUD_INCOMPLETE | libc::NUD_DELAY | libc::NUD_PROBE;
 const USABLE: u16 = CONFIRMED | libc::NUD_STALE | libc::NUD_DELAY | libc::NUD_PROBE;
 
 /// Its sockets stay in the network namespace where it was made, so any thread may use it.
@@ -49,7 +48,24 @@ struct KernelRoute {
     mtu: Option<u32>,
 }
 
+/// A neighbour, on the way to a peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Hop {
+    pub ip: IpAddr,
+    peer: IpAddr,
+}
+
+/// Where frames for a peer go first.
+pub enum Via {
+    Neighbour(Hop),
+    /// Another interface of this host.
+    Sibling([u8; 6]),
+}
+
 impl Router {
+    /// The kernel gives up on a neighbour after three probes, a second apart.
+    pub const RESOLUTION_TIME: Duration = Duration::from_millis(3500);
+
     /// Takes `port` on each of `addresses`, so that no other program waits there for what the XDP program diverts.
     pub(super) fn reserve_port(
         interface: &Interface,
@@ -93,10 +109,23 @@ impl Router {
         Self { netlink: Mutex::new(netlink), interface, reserved, port, host, bypassed: AtomicU64::new(0) }
     }
 
-    /// The envelope for datagrams to `peer`, and the MTU of the route there. It blocks while ARP is unanswered.
-    pub fn find(&self, peer: SocketAddr) -> Result<(Envelope, u32)> {
+    /// The envelope for datagrams to `peer`. It blocks while ARP is unanswered.
+    pub fn find(&self, peer: SocketAddr) -> Result<Envelope> {
         let ip = peer.ip().to_canonical();
-        let (source, socket) = self.source_for(ip)?;
+        let mac = match self.way_to(ip)?.0 {
+            Via::Neighbour(hop) => self.resolve(hop, Self::RESOLUTION_TIME)?,
+            Via::Sibling(mac) => mac,
+        };
+        Ok(self.envelope(
+            mac,
+            SocketAddr::new(self.source_for(ip)?.0, self.port),
+            SocketAddr::new(ip, peer.port()),
+        ))
+    }
+
+    /// The first hop and the MTU of the route to `ip`.
+    pub fn way_to(&self, ip: IpAddr) -> Result<(Via, u32)> {
+        let (source, _) = self.source_for(ip)?;
         let name = &self.interface.name;
         let no_route = |cause: io::Error| {
             Error::os(format_args!("find a route from {name} to {ip}"), cause)
@@ -108,15 +137,15 @@ impl Router {
             // Given an interface, IPv4 assumes that a peer without a route is on the link. ARP then decides.
             route = self.route(ip, Some(self.interface.index)).map_err(no_route)?;
         }
-        let mac = match route.kind {
-            libc::RTN_LOCAL => self.sibling(source, ip)?,
+        let via = match route.kind {
+            libc::RTN_LOCAL => Via::Sibling(self.sibling(source, ip)?),
             libc::RTN_UNICAST if route.interface == self.interface.index && !ip.is_unspecified() => {
-                self.resolve(route.gateway.unwrap_or(ip), ip, socket)?
+                Via::Neighbour(Hop { ip: route.gateway.unwrap_or(ip), peer: ip })
             }
             _ => return Err(no_route(io::Error::from_raw_os_error(libc::ENETUNREACH))),
         };
         let mtu = route.mtu.filter(|&mtu| mtu != 0).unwrap_or(u32::MAX).min(self.interface.mtu);
-        Ok((self.envelope(mac, SocketAddr::new(source, self.port), SocketAddr::new(ip, peer.port())), mtu))
+        Ok((via, mtu))
     }
 
     /// An envelope from this interface, on its VLAN.
@@ -133,6 +162,21 @@ impl Router {
             |socket: &UdpSocket| (0..MOST).take_while(|_| socket.recv(&mut []).is_ok()).count() as u64;
         let new = self.reserved.iter().map(|(_, socket)| waiting(socket)).sum();
         self.bypassed.fetch_add(new, Ordering::Relaxed) + new
+    }
+
+    /// Has the kernel keep ICMP errors about our frames for `take_refusal`. Each makes one of `sockets` report an error.
+    pub fn report_refusals(&self) -> io::Result<()> {
+        self.reserved.iter().try_for_each(|(ip, socket)| ioctl::keep_errors(socket.as_fd(), ip.is_ipv4()))
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.reserved.iter().map(|(_, socket)| socket.as_fd())
+    }
+
+    /// Takes one ICMP error. If that says that a port is closed, it gives the peer, and the start of what was sent there.
+    pub fn take_refusal(&self, quoted: &mut [u8]) -> Option<SocketAddr> {
+        let (peer, errno) = self.sockets().find_map(|socket| ioctl::take_error(socket, quoted))?;
+        peer.filter(|peer| errno == libc::ECONNREFUSED && peer.port() != DISCARD_PORT)
     }
 
     /// Our address in the peer's subnet, or else our first of its family.
@@ -191,29 +235,39 @@ impl Router {
         })
     }
 
-    /// The MAC address of `hop`, on the way to `peer`.
-    fn resolve(&self, hop: IpAddr, peer: IpAddr, socket: &UdpSocket) -> Result<[u8; 6]> {
-        let (started, mut prompted, mut pause) = (Instant::now(), false, Duration::from_micros(100));
+    /// The MAC address of `hop`, for which it waits up to `patience`.
+    pub fn resolve(&self, hop: Hop, patience: Duration) -> Result<[u8; 6]> {
+        let (started, mut pause) = (Instant::now(), Duration::from_micros(100));
         loop {
-            let entry = self.neighbour(hop).map_err(|e| Error::os("read the neighbour table", e))?;
-            let state = entry.map_or(libc::NUD_NONE, |(state, _)| state);
-            // An empty datagram has the kernel resolve the hop, or check an entry that has gone stale.
-            if state & (CONFIRMED | libc::NUD_INCOMPLETE) == 0 && (!prompted || state & USABLE == 0) {
-                prompted = socket.send_to(&[], SocketAddr::new(peer, DISCARD_PORT)).is_ok();
-            }
-            if let Some((_, Some(mac))) = entry.filter(|_| state & USABLE != 0) {
+            if let (Some(mac), _) = self.look_up(hop, true)? {
                 return Ok(mac);
             }
-            if started.elapsed() > RESOLUTION_TIME {
-                let (role, name) = (if hop == peer { "" } else { "the gateway " }, &self.interface.name);
+            if started.elapsed() > patience {
+                let (Hop { ip, peer }, name) = (hop, &self.interface.name);
+                let role = if ip == peer { "" } else { "the gateway " };
                 let message = format!(
-                    "cannot find the MAC address for {peer}: {role}{hop} does not answer on {name}; check that `ping -I {name} {peer}` works"
+                    "cannot find the MAC address for {peer}: {role}{ip} does not answer on {name}; check that `ping -I {name} {peer}` works"
                 );
                 return Err(Error::new(libc::EHOSTUNREACH, message));
             }
             std::thread::sleep(pause);
-            pause = (pause * 2).min(Duration::from_millis(20));
+            pause = (pause * 2).min(patience / 8).min(Duration::from_millis(20));
         }
+    }
+
+    /// The MAC address that the kernel has for `hop` now, and whether that is confirmed.
+    ///
+    /// With `prompt`, an empty datagram has the kernel resolve the hop, or check an entry that has gone stale.
+    pub fn look_up(&self, hop: Hop, prompt: bool) -> Result<(Option<[u8; 6]>, bool)> {
+        let entry = self.neighbour(hop.ip).map_err(|e| Error::os("read the neighbour table", e))?;
+        let (state, mac) = entry.unwrap_or((libc::NUD_NONE, None));
+        if prompt && state & (CONFIRMED | BEING_ASKED) == 0 {
+            let (_, socket) = self.source_for(hop.peer)?;
+            let send = || socket.send_to(&[], SocketAddr::new(hop.peer, DISCARD_PORT));
+            // The first try may only report an earlier ICMP error.
+            let _ = send().or_else(|_| send());
+        }
+        Ok((mac.filter(|_| state & USABLE != 0), state & CONFIRMED != 0))
     }
 
     /// The state and address in the neighbour table.

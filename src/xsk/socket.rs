@@ -65,7 +65,7 @@ impl Socket {
     /// The envelope for datagrams from this socket to `peer`, by the kernel's route and neighbour tables. It
     /// blocks for up to 3.5 seconds if the next hop does not answer.
     pub fn envelope_to(&self, peer: SocketAddr) -> Result<Envelope> {
-        Ok(self.parts.get()?.router.find(peer)?.0)
+        self.parts.get()?.router.find(peer)
     }
 
     /// The envelope for a reply, which goes back the way that `request` came.

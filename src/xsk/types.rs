@@ -53,6 +53,8 @@ impl FromStr for Mode {
 pub struct Config {
     /// The UDP port whose datagrams the socket takes.
     pub port: u16,
+    /// Another, which the caller holds.
+    pub(crate) second_port: Option<u16>,
     /// The destination address that they must have. `None` is each address that the interface has now.
     pub address: Option<IpAddr>,
     /// The mode to use or fail. `None` is the fastest that works.
@@ -88,6 +90,7 @@ impl Config {
             mode: None,
             queue: 0,
             steer: false,
+            second_port: None,
             ring_size: None,
             need_wakeup: true,
             busy_poll: false,

@@ -1,7 +1,8 @@
 //! What is particular to `xdp` devices.
 
 use adverb::{
-    Access, Buffer, CompletionQueue, CqConfig, Device, QpConfig, QueuePair, Region, Request, Status,
+    Access, Buffer, CompletionQueue, ConnectConfig, CqConfig, Device, ListenConfig, QpConfig, QueuePair,
+    Region, Request, Status,
 };
 use test_support::Namespace;
 
@@ -111,4 +112,46 @@ fn a_link_that_comes_back_resumes_and_one_that_stays_down_gives_an_error() {
     });
     here.sh("ip link delete v0");
     assert_eq!(one.write(&other, SIZE - 1), Status::RETRY_EXCEEDED);
+}
+
+#[test]
+fn a_connection_follows_its_peer_to_another_mac_address() {
+    let Some([here, there]) = Namespace::pair(1500) else { return };
+    let (mut one, other) = (End::open(&here, "xdp:v0"), End::open(&there, "udp:v0"));
+    one.connect(&other);
+    assert_eq!(one.write(&other, 100), Status::SUCCESS);
+    there.sh("ip link set v0 address 02:00:00:00:00:42");
+    assert_eq!(one.write(&other, 200), Status::SUCCESS);
+}
+
+#[test]
+fn connecting_does_not_wait_for_a_neighbour_and_succeeds_once_it_answers() {
+    let Some([here, there]) = Namespace::pair(1500) else { return };
+    let (one, other) = (End::open(&here, "xdp:v0"), End::open(&there, "udp:192.0.2.2"));
+    let listener = there.run(|| other.device.listen(7471, &ListenConfig::default())).unwrap();
+    there.sh("ip link set v0 arp off");
+    let mut config = ConnectConfig::default();
+    config.timeout = PATIENCE;
+    let _connection = here.run(|| one.qp.start_connect(listener.local_addr(), &[], &config)).unwrap();
+    assert!(listener.next_request().unwrap().is_none());
+    there.sh("ip link set v0 arp on");
+    assert!(listener.wait_request(Some(PATIENCE)).unwrap().is_some());
+}
+
+#[test]
+fn a_peer_whose_port_has_closed_is_given_up_long_before_its_patience() {
+    let Some([here, there]) = Namespace::pair(1500) else { return };
+    for [ours, theirs] in [["192.0.2.1", "192.0.2.2"], ["2001:db8::1", "2001:db8::2"]] {
+        let mut one = End::open(&here, &format!("xdp:{ours},patience=3600"));
+        let other = End::open(&there, &format!("udp:{theirs}"));
+        one.connect(&other);
+        assert_eq!(one.write(&other, 100), Status::SUCCESS);
+        // Its farewell is lost, as if it had been killed.
+        there.sh("tc qdisc add dev v0 root pfifo limit 0");
+        drop(other);
+        there.sh("tc qdisc delete dev v0 root");
+        until("the peer to be given up", || {
+            (one.qp.state().unwrap() == adverb::QpState::Error).then_some(())
+        });
+    }
 }

@@ -117,6 +117,11 @@ impl Shared {
         Ok(Path { route: self.control.route(SocketAddr::new(ip, port))?, traffic_class })
     }
 
+    /// Waits until packets can leave on `path`. The connection manager, which serves many peers, repeats instead.
+    pub fn await_next_hop(&self, path: Path) -> Result<Path> {
+        self.control.await_next_hop(&path.route).map(|()| path)
+    }
+
     /// Fails if this device cannot hear from a peer that sends only to port 4791.
     pub fn check_foreign_peer(&self) -> Result<()> {
         if matches!(self.info.udp_port, 0 | ROCE_PORT) {

@@ -1,6 +1,7 @@
 //! Puts headers and an ICRC around outgoing packets. Both depend only on route and length, so they are kept.
 
 use crate::link::{Lane, NextHop, Route};
+use crate::wire::channel::HELLO;
 use crate::wire::icrc::{self, Seed};
 use crate::xsk::{Envelope, Headers};
 
@@ -18,6 +19,7 @@ pub fn next_hop([a, b, c, d, e, f]: [u8; 6]) -> NextHop {
 #[derive(Clone, Copy)]
 pub struct Template {
     route: Route,
+    mac: NextHop,
     lane: Lane,
     traffic_class: u8,
     length: usize,
@@ -26,8 +28,15 @@ pub struct Template {
 }
 
 impl Template {
-    fn new(ours: &Envelope, route: Route, lane: Lane, traffic_class: u8, length: usize) -> Self {
-        let [destination_mac @ .., _, _] = route.next_hop.0.to_le_bytes();
+    fn new(
+        ours: &Envelope,
+        route: Route,
+        mac: NextHop,
+        lane: Lane,
+        traffic_class: u8,
+        length: usize,
+    ) -> Self {
+        let [destination_mac @ .., _, _] = mac.0.to_le_bytes();
         let mut source = ours.source;
         if lane != Lane::SHARED {
             source.set_port(LANE_PORTS | lane.0);
@@ -35,7 +44,7 @@ impl Template {
         let headers = Envelope { source, destination_mac, destination: route.peer, traffic_class, ..*ours }
             .headers(length);
         let seed = Seed::of_headers(&headers.as_bytes()[ours.ip_at()..]).unwrap_or_default();
-        Self { route, lane, traffic_class, length, headers, seed }
+        Self { route, mac, lane, traffic_class, length, headers, seed }
     }
 
     #[inline]
@@ -56,6 +65,17 @@ impl Template {
         let packet = self.begin(frame);
         fill(packet);
         icrc::seal(self.seed, packet);
+        if packet[0] == HELLO {
+            add_checksum(frame);
+        }
+    }
+}
+
+/// A host says that a port is closed only to an IPv6 datagram that has a checksum.
+#[cold]
+fn add_checksum(frame: &mut [u8]) {
+    if let Some((envelope, _)) = Envelope::parse(frame) {
+        envelope.write_checksum(frame);
     }
 }
 
@@ -71,6 +91,7 @@ impl Framing {
         let unused = Template::new(
             &ours,
             Route { peer: ours.source, mtu: 0, datagram: 0, next_hop: NextHop::default() },
+            NextHop::default(),
             Lane::SHARED,
             0,
             0,
@@ -83,16 +104,24 @@ impl Framing {
     }
 
     #[inline]
-    pub fn template(&mut self, route: &Route, lane: Lane, traffic_class: u8, length: usize) -> &Template {
+    pub fn template(
+        &mut self,
+        route: &Route,
+        mac: NextHop,
+        lane: Lane,
+        traffic_class: u8,
+        length: usize,
+    ) -> &Template {
         let fits = |kept: &Template| {
             kept.length == length
                 && kept.traffic_class == traffic_class
+                && kept.mac == mac
                 && kept.lane == lane
                 && kept.route == *route
         };
         let at = self.templates.iter().position(fits).unwrap_or_else(|| {
             let at = self.oldest;
-            self.templates[at] = Template::new(&self.ours, *route, lane, traffic_class, length);
+            self.templates[at] = Template::new(&self.ours, *route, mac, lane, traffic_class, length);
             self.oldest = (at + 1) % TEMPLATES;
             at
         });

@@ -4,6 +4,7 @@
 
 mod framing;
 mod loopback;
+mod neighbours;
 mod unpacking;
 
 use std::io;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 use framing::Framing;
 use loopback::Loopback;
+use neighbours::{Lookup, Neighbours};
 use rustix::event::epoll;
 use unpacking::Unpacker;
 
@@ -23,7 +25,7 @@ use crate::net::{self, LocalAddress};
 use crate::options::Options;
 use crate::types::{Counters, DeviceKind};
 use crate::wire::{self, ROCE_PORT, ip, ports};
-use crate::xsk::{Config, Router, Socket};
+use crate::xsk::{Config, Router, Socket, Via};
 
 /// Frames for each `receive`: few enough that their ACK keeps the sender going.
 const BURST: usize = 64;
@@ -36,6 +38,7 @@ pub struct Xdp {
     framing: Framing,
     unpacker: Unpacker,
     loopback: Loopback,
+    lookup: Lookup,
     /// The kernel takes no frames, because the interface is down or gone.
     down: bool,
     discarded: u64,
@@ -44,12 +47,13 @@ pub struct Xdp {
 
 struct XdpControl {
     router: Arc<Router>,
-    wakeup: OwnedFd,
+    neighbours: Neighbours,
+    wakeup: CloseOnFork<OwnedFd>,
     local: SocketAddr,
     mtu: u32,
     /// The longest datagram that a frame holds.
     datagram: u16,
-    /// Keeps other programs from answering in this device's name.
+    /// Keeps other programs from waiting for what the XDP program diverts.
     _alternate: Option<CloseOnFork<UdpSocket>>,
 }
 
@@ -58,7 +62,10 @@ pub fn open(target: &str, options: &mut Options) -> Result<Opened<Xdp>> {
     let mut config = take_config(options)?;
     let address = LocalAddress::find(target)?;
     config.address = Some(address.ip);
+    config.second_port = (config.port == ROCE_PORT).then_some(ports::ALTERNATE);
     let socket = Socket::open(&address.interface, &config)?;
+    let hold = |port| UdpSocket::bind(address.scoped(address.ip, port)).ok().map(CloseOnFork::new);
+    let _alternate = config.second_port.and_then(hold);
 
     let (info, local) = (socket.info(), SocketAddr::new(address.ip, config.port));
     let framing = Framing::new(socket.router().envelope([0; 6], local, local));
@@ -66,9 +73,6 @@ pub fn open(target: &str, options: &mut Options) -> Result<Opened<Xdp>> {
         net::path_mtu((info.max_frame - framing.link_header_len()) as u32, address.ip, &address.interface)?;
     let datagram =
         (info.max_frame - framing.link_header_len() - ip::headers_len(address.ip)).min(MAX_PACKET) as u16;
-    let hold_alternate =
-        || UdpSocket::bind(address.scoped(address.ip, ports::ALTERNATE)).ok().map(CloseOnFork::new);
-    let _alternate = (config.port == ROCE_PORT).then(hold_alternate).flatten();
     let is_first = LocalAddress::find(&address.interface).is_ok_and(|first| first == address);
     let properties = Properties {
         kind: DeviceKind::Xdp,
@@ -80,15 +84,24 @@ pub fn open(target: &str, options: &mut Options) -> Result<Opened<Xdp>> {
         // The other half of the ring is for what the peer sends of its own accord. 4096 bytes take two slots.
         capacity: Capacity { packets: info.ring_size / 2, bytes: info.ring_size * 1024 },
     };
-    let wakeup = watch(&socket).map_err(|e| Error::os("watch AF_XDP sockets", e))?;
-    let control =
-        Box::new(XdpControl { router: socket.router().clone(), wakeup, local, mtu, datagram, _alternate });
+    let wakeup = watch(&socket).map(CloseOnFork::new).map_err(|e| Error::os("watch AF_XDP sockets", e))?;
+    let (neighbours, lookup) = neighbours::start(socket.router().clone())?;
+    let control = Box::new(XdpControl {
+        router: socket.router().clone(),
+        neighbours,
+        wakeup,
+        local,
+        mtu,
+        datagram,
+        _alternate,
+    });
     let (unpacker, loopback) = (Unpacker::default(), Loopback::new(local));
     let link = Xdp {
         socket,
         framing,
         unpacker,
         loopback,
+        lookup,
         down: false,
         discarded: 0,
         last_lane: crate::random::u64() as u16,
@@ -134,7 +147,8 @@ impl Xdp {
         outcome.unwrap_or(true)
     }
 
-    /// A link that is down loses packets, so that queue pairs run into their timeouts and do not wait for ever.
+    /// A link that is down, or has no MAC address for the peer, loses packets. So queue pairs run into their timeouts,
+    /// and hold up no others.
     #[cold]
     #[inline(never)]
     fn discard(&mut self, length: usize, fill: impl FnOnce(&mut [u8])) {
@@ -158,11 +172,11 @@ impl Link for Xdp {
         if self.socket.has_full_batch() || self.down {
             self.transmit();
         }
-        if self.down {
+        let Some(mac) = self.lookup.resolve(route.next_hop).filter(|_| !self.down) else {
             self.discard(length, fill);
             return true;
-        }
-        let template = self.framing.template(route, Lane::SHARED, traffic_class, length);
+        };
+        let template = self.framing.template(route, mac, Lane::SHARED, traffic_class, length);
         let Ok(frame) = self.socket.reserve(template.frame_len()) else { return false };
         template.write(frame, fill);
         true
@@ -179,11 +193,11 @@ impl Link for Xdp {
             if self.socket.has_full_batch() || self.down {
                 self.transmit();
             }
-            if self.down {
+            let Some(mac) = self.lookup.resolve(route.next_hop).filter(|_| !self.down) else {
                 self.discarded += 1;
                 return true;
-            }
-            let template = self.framing.template(route, lane, traffic_class, length);
+            };
+            let template = self.framing.template(route, mac, lane, traffic_class, length);
             self.socket.reserve(template.frame_len()).map(|frame| fill(index, template.begin(frame))).is_ok()
         };
         lengths.enumerate().take_while(send).count()
@@ -203,7 +217,10 @@ impl Link for Xdp {
     #[inline]
     fn receive(&mut self, mut deliver: impl FnMut(&Origin, Arrived<'_>)) -> bool {
         let looped = self.loopback.receive(&mut deliver);
-        self.socket.receive(BURST, |frame| self.unpacker.unpack(frame.bytes, &mut deliver)) > 0 || looped
+        self.socket.receive(BURST, |frame| self.unpacker.unpack(frame.bytes, &mut deliver)) > 0
+            || looped
+            // After the frames, among which may be the farewell of a peer whose port has closed since.
+            || self.lookup.receive(&mut deliver)
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
@@ -226,13 +243,27 @@ impl Control for XdpControl {
         if peer == self.local {
             return Ok(Route { peer, mtu: self.mtu, datagram: self.datagram, next_hop: OURSELVES });
         }
-        let (envelope, ip_mtu) = self.router.find(peer)?;
+        let (via, ip_mtu) = self.router.way_to(peer.ip().to_canonical())?;
         let mtu = net::path_mtu(ip_mtu, peer.ip(), &format!("the route to {}", peer.ip()))?.min(self.mtu);
         let datagram = (ip_mtu as usize - ip::headers_len(peer.ip())).min(self.datagram.into()) as u16;
-        Ok(Route { peer, mtu, datagram, next_hop: framing::next_hop(envelope.destination_mac) })
+        let next_hop = match via {
+            Via::Neighbour(hop) => self.neighbours.follow(hop)?,
+            Via::Sibling(mac) => framing::next_hop(mac),
+        };
+        Ok(Route { peer, mtu, datagram, next_hop })
+    }
+
+    fn await_next_hop(&self, route: &Route) -> Result<()> {
+        match (route.next_hop != OURSELVES)
+            .then(|| self.router.way_to(route.peer.ip().to_canonical()))
+            .transpose()?
+        {
+            Some((Via::Neighbour(hop), _)) => self.neighbours.await_answer(hop, Router::RESOLUTION_TIME),
+            _ => Ok(()),
+        }
     }
 
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.wakeup.as_fd()]
+        vec![self.wakeup.as_fd(), self.neighbours.wakeup()]
     }
 }
