@@ -37,6 +37,9 @@
 // Peers may use atomics. A region needs ADV_ACCESS_LOCAL_WRITE too.
 #define ADV_ACCESS_REMOTE_ATOMIC 8
 
+// Windows may be bound to the region.
+#define ADV_ACCESS_WINDOW_BIND 16
+
 // Writes to the peer's memory.
 #define ADV_OP_WRITE 0
 
@@ -57,6 +60,18 @@
 
 // Adds `operand` to 8 of the peer's bytes, and fetches what they were.
 #define ADV_OP_FETCH_ADD 6
+
+// Closes this side's type 2 window whose key is `remote_key`.
+#define ADV_OP_LOCAL_INVALIDATE 7
+
+// Opens a window. adv_bind_request() makes such a request.
+#define ADV_OP_BIND_WINDOW 8
+
+// A SEND that also closes the peer's type 2 window whose key is `remote_key`.
+#define ADV_OP_SEND_WITH_INVALIDATE 9
+
+// Stores `operand` in 8 aligned bytes of the peer's at once, after all earlier WRITEs. It has no list.
+#define ADV_OP_ATOMIC_WRITE 15
 
 // Start only after earlier READs and atomics have completed.
 #define ADV_SEND_FENCE 1
@@ -81,6 +96,8 @@
 
 #define ADV_STATUS_FLUSHED 5
 
+#define ADV_STATUS_WINDOW 6
+
 #define ADV_STATUS_BAD_RESPONSE 7
 
 #define ADV_STATUS_LOCAL_ACCESS 8
@@ -97,7 +114,7 @@
 
 #define ADV_STATUS_GENERAL 21
 
-// The `kind` of a completion: a SEND, with or without immediate data. The next four are alike.
+// The `kind` of a completion: a SEND of any kind. The next seven are alike.
 #define ADV_COMPLETION_SEND 0
 
 #define ADV_COMPLETION_WRITE 1
@@ -107,6 +124,12 @@
 #define ADV_COMPLETION_COMPARE_SWAP 3
 
 #define ADV_COMPLETION_FETCH_ADD 4
+
+#define ADV_COMPLETION_BIND_WINDOW 5
+
+#define ADV_COMPLETION_LOCAL_INVALIDATE 6
+
+#define ADV_COMPLETION_ATOMIC_WRITE 9
 
 // A receive, filled by the peer's SEND.
 #define ADV_COMPLETION_RECV 128
@@ -119,6 +142,9 @@
 
 // In a completion's `flags`: `immediate` is valid.
 #define ADV_HAS_IMMEDIATE 2
+
+// In a completion's `flags`: the SEND closed the window whose key is in `immediate`.
+#define ADV_HAS_INVALIDATED 8
 
 // Reliable connection: every operation, exactly once and in order.
 #define ADV_QP_RC 2
@@ -220,6 +246,12 @@
 
 // It has counters.
 #define ADV_CAP_COUNTERS 128
+
+// It has memory windows, and their invalidation.
+#define ADV_CAP_WINDOWS 256
+
+// It has ATOMIC WRITE.
+#define ADV_CAP_ATOMIC_WRITE 512
 
 // The arena is on ordinary pages.
 #define ADV_PAGES_PLAIN 0
@@ -363,6 +395,9 @@ typedef struct adv_region adv_region;
 // A shared receive queue: receives that serve several queue pairs.
 typedef struct adv_srq adv_srq;
 
+// A key that requests open onto part of a region and close again, which costs far less than registering.
+typedef struct adv_window adv_window;
+
 // AF_XDP rings on an interface. They take the UDP datagrams for one port, and can send any Ethernet frame.
 // One thread at a time may use a socket.
 typedef struct adv_xsk adv_xsk;
@@ -447,6 +482,34 @@ typedef struct adv_sge {
     // The local key of the region that holds it. Inline sends ignore it.
     uint32_t lkey;
 } adv_sge;
+
+// A request for the send queue.
+typedef struct adv_send_request {
+    // Any value. It comes back in the completion.
+    uint64_t id;
+    // The local memory. The list itself is copied while posting.
+    const struct adv_sge *sges;
+    // Entries in `sges`.
+    uint32_t sge_count;
+    // What to do.
+    uint32_t op;
+    // Options.
+    uint32_t flags;
+    // Immediate data, in host byte order.
+    uint32_t immediate;
+    // WRITE, READ and atomics: the address in the peer's region.
+    uint64_t remote_address;
+    // WRITE, READ and atomics: the key of the peer's region. UD: the peer's Q_Key. Invalidating: the window's key.
+    uint32_t remote_key;
+    // UD: the peer's queue pair number.
+    uint32_t remote_qpn;
+    // Atomics: the value to add, swap in or write.
+    uint64_t operand;
+    // Compare-and-swap: the value to expect.
+    uint64_t compare;
+    // UD: the way to the peer, from `AddressHandle::as_ptr`.
+    const void *address_handle;
+} adv_send_request;
 
 // What a completion queue is created with.
 typedef struct adv_cq_config {
@@ -676,34 +739,6 @@ typedef struct adv_srq_config {
     uint64_t context;
 } adv_srq_config;
 
-// A request for the send queue.
-typedef struct adv_send_request {
-    // Any value. It comes back in the completion.
-    uint64_t id;
-    // The local memory. The list itself is copied while posting.
-    const struct adv_sge *sges;
-    // Entries in `sges`.
-    uint32_t sge_count;
-    // What to do.
-    uint32_t op;
-    // Options.
-    uint32_t flags;
-    // Immediate data, in host byte order.
-    uint32_t immediate;
-    // WRITE, READ and atomics: the address in the peer's region.
-    uint64_t remote_address;
-    // WRITE, READ and atomics: the key of the peer's region. UD: the peer's Q_Key.
-    uint32_t remote_key;
-    // UD: the peer's queue pair number.
-    uint32_t remote_qpn;
-    // Atomics: the value to add or to swap in.
-    uint64_t operand;
-    // Compare-and-swap: the value to expect.
-    uint64_t compare;
-    // UD: the way to the peer, from `AddressHandle::as_ptr`.
-    const void *address_handle;
-} adv_send_request;
-
 // A request for a receive queue.
 typedef struct adv_recv_request {
     // Any value. It comes back in the completion.
@@ -927,6 +962,22 @@ uint32_t adv_region_rkey(const struct adv_region *region);
 
 // The scatter/gather entry for `length` bytes at `offset`. Its bounds are checked when it is used.
 struct adv_sge adv_region_sge(const struct adv_region *region, size_t offset, uint32_t length);
+
+// Creates a closed window, on a device with ADV_CAP_WINDOWS. Of `kind` 1, any queue pair of `pd` reaches it, and
+// binding it again moves it. Of `kind` 2, only the one that bound it does, until it is invalidated.
+int adv_create_window(const struct adv_pd *pd, uint32_t kind, struct adv_window **out);
+
+// Closes and destroys a window. Deregistering its region closes it too.
+void adv_destroy_window(struct adv_window *window);
+
+// Fills in the unsignalled request that opens `window` onto `length` bytes at `offset` of `region`, with the
+// ADV_ACCESS_REMOTE_ bits in `access`. Give the peer its `remote_address` and its `remote_key`, which is new each time.
+int adv_bind_request(const struct adv_window *window,
+                     const struct adv_region *region,
+                     size_t offset,
+                     size_t length,
+                     uint32_t access,
+                     struct adv_send_request *out);
 
 // Creates a completion queue. `config` may be NULL.
 int adv_create_cq(const struct adv_device *device, const struct adv_cq_config *config, struct adv_cq **out);

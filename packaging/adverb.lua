@@ -37,6 +37,7 @@ local OPCODES = {
   { "Fetch Add", "atomic" },
   [22] = { "Send Last with Invalidate", "invalidate" },
   [23] = { "Send Only with Invalidate", "invalidate" },
+  [29] = { "Atomic Write", "reth" },
   [CLOSED] = { "Closed" },
 }
 local NAKS = { [0] = "sequence", "invalid request", "remote access", "remote operation" }

@@ -12,7 +12,7 @@ use crate::link::{Link, Origin};
 use crate::memory::{Reach, Regions, Span};
 use crate::queue::Consumer;
 use crate::transport::host::{Denied, Inbound, Outbound, Queues, Receive, Sink, Source, Unsent, Work};
-use crate::types::{Access, Completion, Event, EventKind, SendFlags};
+use crate::types::{Access, Binding, Completion, Event, EventKind, SendFlags};
 use crate::wire::channel::{Frame, MAX_FRAME_PAYLOAD, Stamp};
 use crate::wire::{GRH_LEN, Headers, Opcode, Reth, ip};
 
@@ -85,6 +85,17 @@ impl<Io> Queues for Context<'_, Io> {
         self.resources.complete(self.ends.recv_cq, completion, solicited)
     }
 
+    fn bind_window(&mut self, key: u32, binding: &Binding) -> Result<(), Denied> {
+        self.resources.regions.bind(key, binding, self.ends.domain, self.ends.qpn).ok_or(Denied)
+    }
+
+    fn invalidate(&mut self, key: u32, for_peer: bool) -> Result<(), Denied> {
+        self.resources
+            .regions
+            .invalidate(key, self.ends.domain, for_peer.then_some(self.ends.qpn))
+            .ok_or(Denied)
+    }
+
     fn raise(&mut self, kind: EventKind) {
         self.resources.events.push(Event { kind, qpn: self.ends.qpn, context: self.ends.context });
     }
@@ -93,7 +104,13 @@ impl<Io> Queues for Context<'_, Io> {
 impl<Io> Context<'_, Io> {
     #[inline]
     fn reach(&self, range: &Reth) -> Reach {
-        Reach { domain: self.ends.domain, key: range.rkey, address: range.address, length: range.length }
+        Reach {
+            domain: self.ends.domain,
+            qpn: self.ends.qpn,
+            key: range.rkey,
+            address: range.address,
+            length: range.length,
+        }
     }
 
     #[inline(always)]
@@ -158,8 +175,13 @@ impl<B: Bytes> Inbound for Context<'_, Incoming<'_, B>> {
         self.store(Sink::Receive { offset: 0 }, Span::from(&grh[..]))
     }
 
-    fn update_word(&mut self, range: &Reth, update: impl Fn(u64) -> Option<u64>) -> Result<u64, Denied> {
-        let target = self.resources.regions.writable(self.reach(range), Access::REMOTE_ATOMIC);
+    fn update_word(
+        &mut self,
+        range: &Reth,
+        access: Access,
+        update: impl Fn(u64) -> Option<u64>,
+    ) -> Result<u64, Denied> {
+        let target = self.resources.regions.writable(self.reach(range), access);
         let word = target.and_then(|target| target.as_atomic()).ok_or(Denied)?;
         Ok(word
             .fetch_update(Ordering::SeqCst, Ordering::SeqCst, update)
@@ -172,14 +194,14 @@ impl<B: Bytes> Inbound for Context<'_, Incoming<'_, B>> {
 fn find_payload<'a>(
     sends: &'a mut Consumer<PostedSend>,
     regions: &'a Regions,
-    domain: u64,
+    (domain, qpn): (u64, u32),
     source: Source,
 ) -> Option<Payload<'a>> {
     match source {
         Source::Nothing | Source::Region(Reth { length: 0, .. }) => Some(Payload::Whole(Span::from(&[][..]))),
-        Source::Region(Reth { address, rkey: key, length }) => {
-            regions.readable(Reach { domain, key, address, length }, Access::REMOTE_READ).map(Payload::Whole)
-        }
+        Source::Region(Reth { address, rkey: key, length }) => regions
+            .readable(Reach { domain, qpn, key, address, length }, Access::REMOTE_READ)
+            .map(Payload::Whole),
         Source::Work { index, offset, length } => {
             let ((posted, tail), offset, length) = (sends.get(index)?, offset as usize, length as usize);
             if posted.work.flags.contains(SendFlags::INLINE) {
@@ -199,7 +221,8 @@ impl<L: Link> Outbound for Context<'_, &mut L> {
             _ => ends.path.as_ref(),
         };
         let Path { route, traffic_class } = path.ok_or(Unsent::Denied)?;
-        let payload = find_payload(&mut ends.sends, regions, ends.domain, source).ok_or(Unsent::Denied)?;
+        let payload =
+            find_payload(&mut ends.sends, regions, (ends.domain, ends.qpn), source).ok_or(Unsent::Denied)?;
         let traffic_class =
             if headers.bth.opcode.code() == Opcode::CNP.code() { CNP_TRAFFIC_CLASS } else { *traffic_class };
         let length = payload.len();
@@ -229,8 +252,8 @@ impl Outbound for Context<'_, Stream<'_>> {
         if stream.room == 0 && headers.bth.opcode.code() != Opcode::ACKNOWLEDGE.code() {
             return Err(Unsent::Busy);
         }
-        let payload =
-            find_payload(&mut self.ends.sends, regions, self.ends.domain, source).ok_or(Unsent::Denied)?;
+        let payload = find_payload(&mut self.ends.sends, regions, (self.ends.domain, self.ends.qpn), source)
+            .ok_or(Unsent::Denied)?;
         let appended = stream.sender.append(
             stream.pool,
             &Frame::Packets(*headers, payload.len()),

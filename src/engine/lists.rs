@@ -76,6 +76,7 @@ impl<'a> List<'a> {
     #[inline]
     fn entries(self) -> impl Iterator<Item = Reach> {
         read_list(self.tail, self.count).map(move |sge| Reach {
+            qpn: 0,
             domain: self.domain,
             key: sge.lkey,
             address: sge.address,

@@ -3,11 +3,12 @@
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec;
+use core::net::{IpAddr, Ipv4Addr, SocketAddr};
 use core::sync::atomic::AtomicU8;
 
 use super::resources::Receives;
 use super::slots::{PostedSend, SGE_LEN};
-use crate::link::Route;
+use crate::link::{NextHop, Route};
 use crate::queue::Consumer;
 use crate::time::Instant;
 use crate::transport::{self, InFlight};
@@ -18,6 +19,14 @@ use crate::types::Address;
 pub struct Path {
     pub route: Route,
     pub traffic_class: u8,
+}
+
+impl Path {
+    /// For a request that sends nothing.
+    pub const NOWHERE: Self = {
+        let peer = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
+        Self { route: Route { peer, mtu: 0, datagram: 0, next_hop: NextHop(0) }, traffic_class: 0 }
+    };
 }
 
 pub enum ReceiveSource {

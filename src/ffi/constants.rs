@@ -18,6 +18,8 @@ pub const ADV_ACCESS_REMOTE_WRITE: u32 = 2;
 pub const ADV_ACCESS_REMOTE_READ: u32 = 4;
 /// Peers may use atomics. A region needs ADV_ACCESS_LOCAL_WRITE too.
 pub const ADV_ACCESS_REMOTE_ATOMIC: u32 = 8;
+/// Windows may be bound to the region.
+pub const ADV_ACCESS_WINDOW_BIND: u32 = 16;
 
 /// Writes to the peer's memory.
 pub const ADV_OP_WRITE: u32 = 0;
@@ -33,6 +35,14 @@ pub const ADV_OP_READ: u32 = 4;
 pub const ADV_OP_COMPARE_SWAP: u32 = 5;
 /// Adds `operand` to 8 of the peer's bytes, and fetches what they were.
 pub const ADV_OP_FETCH_ADD: u32 = 6;
+/// Closes this side's type 2 window whose key is `remote_key`.
+pub const ADV_OP_LOCAL_INVALIDATE: u32 = 7;
+/// Opens a window. adv_bind_request() makes such a request.
+pub const ADV_OP_BIND_WINDOW: u32 = 8;
+/// A SEND that also closes the peer's type 2 window whose key is `remote_key`.
+pub const ADV_OP_SEND_WITH_INVALIDATE: u32 = 9;
+/// Stores `operand` in 8 aligned bytes of the peer's at once, after all earlier WRITEs. It has no list.
+pub const ADV_OP_ATOMIC_WRITE: u32 = 15;
 
 /// Start only after earlier READs and atomics have completed.
 pub const ADV_SEND_FENCE: u32 = 1;
@@ -49,6 +59,7 @@ pub const ADV_STATUS_LOCAL_LENGTH: u32 = 1;
 pub const ADV_STATUS_LOCAL_OPERATION: u32 = 2;
 pub const ADV_STATUS_LOCAL_PROTECTION: u32 = 4;
 pub const ADV_STATUS_FLUSHED: u32 = 5;
+pub const ADV_STATUS_WINDOW: u32 = 6;
 pub const ADV_STATUS_BAD_RESPONSE: u32 = 7;
 pub const ADV_STATUS_LOCAL_ACCESS: u32 = 8;
 pub const ADV_STATUS_REMOTE_INVALID_REQUEST: u32 = 9;
@@ -58,12 +69,15 @@ pub const ADV_STATUS_RETRY_EXCEEDED: u32 = 12;
 pub const ADV_STATUS_RNR_RETRY_EXCEEDED: u32 = 13;
 pub const ADV_STATUS_GENERAL: u32 = 21;
 
-/// The `kind` of a completion: a SEND, with or without immediate data. The next four are alike.
+/// The `kind` of a completion: a SEND of any kind. The next seven are alike.
 pub const ADV_COMPLETION_SEND: u32 = 0;
 pub const ADV_COMPLETION_WRITE: u32 = 1;
 pub const ADV_COMPLETION_READ: u32 = 2;
 pub const ADV_COMPLETION_COMPARE_SWAP: u32 = 3;
 pub const ADV_COMPLETION_FETCH_ADD: u32 = 4;
+pub const ADV_COMPLETION_BIND_WINDOW: u32 = 5;
+pub const ADV_COMPLETION_LOCAL_INVALIDATE: u32 = 6;
+pub const ADV_COMPLETION_ATOMIC_WRITE: u32 = 9;
 /// A receive, filled by the peer's SEND.
 pub const ADV_COMPLETION_RECV: u32 = 128;
 /// A receive, used up by the peer's WRITE with immediate data.
@@ -73,6 +87,8 @@ pub const ADV_COMPLETION_RECV_WRITE: u32 = 129;
 pub const ADV_HAS_GRH: u32 = 1;
 /// In a completion's `flags`: `immediate` is valid.
 pub const ADV_HAS_IMMEDIATE: u32 = 2;
+/// In a completion's `flags`: the SEND closed the window whose key is in `immediate`.
+pub const ADV_HAS_INVALIDATED: u32 = 8;
 
 /// Reliable connection: every operation, exactly once and in order.
 pub const ADV_QP_RC: u32 = 2;
@@ -144,6 +160,10 @@ pub const ADV_CAP_ENDPOINTS: u32 = 32;
 pub const ADV_CAP_CONNECTION_MANAGER: u32 = 64;
 /// It has counters.
 pub const ADV_CAP_COUNTERS: u32 = 128;
+/// It has memory windows, and their invalidation.
+pub const ADV_CAP_WINDOWS: u32 = 256;
+/// It has ATOMIC WRITE.
+pub const ADV_CAP_ATOMIC_WRITE: u32 = 512;
 
 /// The arena is on ordinary pages.
 pub const ADV_PAGES_PLAIN: u32 = 0;
@@ -163,6 +183,7 @@ assert_twins! {
     ADV_ACCESS_REMOTE_WRITE = Access::REMOTE_WRITE.bits(),
     ADV_ACCESS_REMOTE_READ = Access::REMOTE_READ.bits(),
     ADV_ACCESS_REMOTE_ATOMIC = Access::REMOTE_ATOMIC.bits(),
+    ADV_ACCESS_WINDOW_BIND = Access::WINDOW_BIND.bits(),
     ADV_OP_WRITE = Op::WRITE.0,
     ADV_OP_WRITE_WITH_IMMEDIATE = Op::WRITE_WITH_IMMEDIATE.0,
     ADV_OP_SEND = Op::SEND.0,
@@ -170,6 +191,10 @@ assert_twins! {
     ADV_OP_READ = Op::READ.0,
     ADV_OP_COMPARE_SWAP = Op::COMPARE_SWAP.0,
     ADV_OP_FETCH_ADD = Op::FETCH_ADD.0,
+    ADV_OP_LOCAL_INVALIDATE = Op::LOCAL_INVALIDATE.0,
+    ADV_OP_BIND_WINDOW = Op::BIND_WINDOW.0,
+    ADV_OP_SEND_WITH_INVALIDATE = Op::SEND_WITH_INVALIDATE.0,
+    ADV_OP_ATOMIC_WRITE = Op::ATOMIC_WRITE.0,
     ADV_SEND_FENCE = SendFlags::FENCE.bits(),
     ADV_SEND_SIGNALED = SendFlags::SIGNALED.bits(),
     ADV_SEND_SOLICITED = SendFlags::SOLICITED.bits(),
@@ -179,6 +204,7 @@ assert_twins! {
     ADV_STATUS_LOCAL_OPERATION = Status::LOCAL_OPERATION.0,
     ADV_STATUS_LOCAL_PROTECTION = Status::LOCAL_PROTECTION.0,
     ADV_STATUS_FLUSHED = Status::FLUSHED.0,
+    ADV_STATUS_WINDOW = Status::WINDOW.0,
     ADV_STATUS_BAD_RESPONSE = Status::BAD_RESPONSE.0,
     ADV_STATUS_LOCAL_ACCESS = Status::LOCAL_ACCESS.0,
     ADV_STATUS_REMOTE_INVALID_REQUEST = Status::REMOTE_INVALID_REQUEST.0,
@@ -192,10 +218,14 @@ assert_twins! {
     ADV_COMPLETION_READ = CompletionKind::READ.0,
     ADV_COMPLETION_COMPARE_SWAP = CompletionKind::COMPARE_SWAP.0,
     ADV_COMPLETION_FETCH_ADD = CompletionKind::FETCH_ADD.0,
+    ADV_COMPLETION_BIND_WINDOW = CompletionKind::BIND_WINDOW.0,
+    ADV_COMPLETION_LOCAL_INVALIDATE = CompletionKind::LOCAL_INVALIDATE.0,
+    ADV_COMPLETION_ATOMIC_WRITE = CompletionKind::ATOMIC_WRITE.0,
     ADV_COMPLETION_RECV = CompletionKind::RECV.0,
     ADV_COMPLETION_RECV_WRITE = CompletionKind::RECV_WRITE.0,
     ADV_HAS_GRH = CompletionFlags::GRH.bits(),
     ADV_HAS_IMMEDIATE = CompletionFlags::IMMEDIATE.bits(),
+    ADV_HAS_INVALIDATED = CompletionFlags::INVALIDATED.bits(),
     ADV_QP_RC = QpType::Rc as u32,
     ADV_QP_UC = QpType::Uc as u32,
     ADV_QP_UD = QpType::Ud as u32,
@@ -232,6 +262,8 @@ assert_twins! {
     ADV_CAP_ENDPOINTS = Capabilities::ENDPOINTS.bits(),
     ADV_CAP_CONNECTION_MANAGER = Capabilities::CONNECTION_MANAGER.bits(),
     ADV_CAP_COUNTERS = Capabilities::COUNTERS.bits(),
+    ADV_CAP_WINDOWS = Capabilities::WINDOWS.bits(),
+    ADV_CAP_ATOMIC_WRITE = Capabilities::ATOMIC_WRITE.bits(),
     ADV_PAGES_PLAIN = Pages::Plain as u32,
     ADV_PAGES_TRANSPARENT_HUGE = Pages::TransparentHuge as u32,
     ADV_PAGES_HUGETLB = Pages::Hugetlb as u32,

@@ -21,7 +21,7 @@ pub struct adv_arena(Arc<Arena>);
 
 /// Registered memory.
 pub struct adv_region {
-    raw: raw::MemoryRegion,
+    pub(super) raw: raw::MemoryRegion,
     /// Dropped after the registration.
     _arena: Option<Arc<Arena>>,
 }

@@ -25,6 +25,8 @@ mod listing;
 
 mod memory;
 
+mod window;
+
 mod completion_queue;
 
 mod queue_pair;

@@ -121,7 +121,7 @@ pub(super) fn qp_type(number: u32) -> Result<QpType> {
 }
 
 pub(super) fn access(bits: u32) -> Result<Access> {
-    known_bits(bits, Access::all().bits(), "access").map(Access::from_bits_retain)
+    known_bits(bits, (Access::all() - Access::WINDOW_BIND).bits(), "access").map(Access::from_bits_retain)
 }
 
 /// Creates a queue pair. The two completion queues may be the same, and `config` may be NULL.

@@ -15,6 +15,7 @@ mod regions;
 mod span;
 #[cfg(feature = "std")]
 mod userfault;
+mod windows;
 
 #[cfg(feature = "std")]
 pub use arena::{Arena, Pages};
@@ -23,3 +24,4 @@ pub use guard::Guard;
 pub use monitor::{Monitor, Watch};
 pub use regions::{MAX_REGIONS, Reach, Region, Regions};
 pub use span::{Span, SpanMut};
+pub use windows::Window;

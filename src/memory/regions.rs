@@ -6,9 +6,10 @@ use alloc::vec::Vec;
 use alloc::{format, vec};
 use core::ptr::NonNull;
 
+use super::windows::{self, Window};
 use super::{Guard, Span, SpanMut};
 use crate::error::{ENOMEM, Error, Result};
-use crate::types::Access;
+use crate::types::{Access, Binding};
 
 pub const MAX_REGIONS: u32 = 1 << 20;
 const WRITING: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE).union(Access::REMOTE_ATOMIC);
@@ -50,15 +51,39 @@ impl Region {
 #[derive(Clone, Copy, Debug)]
 pub struct Reach {
     pub domain: u64,
+    /// The queue pair that a peer comes through. Only windows ask.
+    pub qpn: u32,
     pub key: u32,
     pub address: u64,
     pub length: u32,
 }
 
-/// Every key is 32 unpredictable bits, drawn until its low bits name a free slot. A lookup is therefore one probe,
-/// and doubling the table cannot make two keys collide.
+/// What a key stands for.
+#[derive(Clone, Copy, Debug)]
+pub enum Entry {
+    Region { region: Region, windows: u32 },
+    Window(Window),
+}
+
+impl From<Region> for Entry {
+    fn from(region: Region) -> Self {
+        Self::Region { region, windows: 0 }
+    }
+}
+
+impl From<Window> for Entry {
+    fn from(window: Window) -> Self {
+        Self::Window(window)
+    }
+}
+
+/// The low byte of a window's key is the program's to change, as `ibv_inc_rkey` does.
+const TAG_BITS: u32 = 8;
+
+/// Every key is 32 unpredictable bits, drawn until those above its low byte name a free slot. A lookup is therefore
+/// one probe, and doubling the table cannot make two keys collide.
 pub struct Regions {
-    slots: Vec<Option<(u32, Region)>>,
+    slots: Vec<Option<(u32, Entry)>>,
     count: u32,
 }
 
@@ -69,8 +94,8 @@ impl Default for Regions {
 }
 
 impl Regions {
-    /// Adds a region, and returns its key, which comes from `random`.
-    pub fn insert(&mut self, region: Region, mut random: impl FnMut() -> u64) -> Result<u32> {
+    /// Adds a region or a window, and returns its key, which comes from `random`.
+    pub fn insert(&mut self, entry: impl Into<Entry>, mut random: impl FnMut() -> u64) -> Result<u32> {
         if self.count == MAX_REGIONS {
             let message =
                 format!("this device's max_regions is {MAX_REGIONS}; register fewer, larger regions");
@@ -82,8 +107,8 @@ impl Regions {
         loop {
             let key = random() as u32;
             let slot = self.slot(key);
-            if key != 0 && self.slots[slot].is_none() {
-                (self.slots[slot], self.count) = (Some((key, region)), self.count + 1);
+            if key >> TAG_BITS != 0 && self.slots[slot].is_none() {
+                (self.slots[slot], self.count) = (Some((key, entry.into())), self.count + 1);
                 return Ok(key);
             }
         }
@@ -103,27 +128,94 @@ impl Regions {
     }
 
     /// Gives another region to a key that is in the table.
-    pub fn replace(&mut self, key: u32, region: Region) {
+    pub fn replace(&mut self, key: u32, new: Region) {
         let slot = self.slot(key);
-        self.slots[slot] = Some((key, region));
+        if let Some((_, Entry::Region { region, .. })) = &mut self.slots[slot] {
+            *region = new;
+        }
     }
 
+    /// Removes what [`Self::insert`] gave `key` to.
     pub fn remove(&mut self, key: u32) {
         let slot = self.slot(key);
-        self.count -= u32::from(self.slots[slot].take_if(|(held, _)| *held == key).is_some());
+        let removed = self.slots[slot].take_if(|(held, _)| *held >> TAG_BITS == key >> TAG_BITS);
+        self.count -= u32::from(removed.is_some());
+        if let Some((_, Entry::Window(window))) = removed {
+            self.count_window(&window, -1);
+        }
+    }
+
+    pub fn has_windows(&self, key: u32) -> bool {
+        matches!(self.slots[self.slot(key)], Some((_, Entry::Region { windows: 1.., .. })))
+    }
+
+    /// Binds the window that `key` belongs to, for queue pair `qpn` of `domain`, and makes that its key.
+    pub fn bind(&mut self, key: u32, to: &Binding, domain: u64, qpn: u32) -> Option<()> {
+        let fits = |region: &Region| {
+            let end = to.address.checked_sub(region.address).and_then(|offset| offset.checked_add(to.length));
+            end.is_some_and(|end| end <= region.length)
+                && region.domain == domain
+                && region.access.contains(windows::rights_behind(to.access))
+        };
+        (to.length == 0 || self.region(to.region).is_some_and(fits)).then_some(())?;
+        self.change_window(key, |_, window| window.bound_to(to, domain, qpn))
+    }
+
+    /// Closes the window of type 2 that has `key`, for this side or for the peer of queue pair `qpn`.
+    pub fn invalidate(&mut self, key: u32, domain: u64, qpn: Option<u32>) -> Option<()> {
+        self.change_window(key, |held, window| window.invalidated(domain, qpn).filter(|_| held == key))
+    }
+
+    fn change_window(&mut self, key: u32, change: impl FnOnce(u32, Window) -> Option<Window>) -> Option<()> {
+        let slot = self.slot(key);
+        let (held, Entry::Window(before)) = self.slots[slot]? else { return None };
+        let after = change(held, before).filter(|_| held >> TAG_BITS == key >> TAG_BITS)?;
+        self.slots[slot] = Some((key, after.into()));
+        self.count_window(&before, -1);
+        self.count_window(&after, 1);
+        Some(())
+    }
+
+    fn count_window(&mut self, window: &Window, change: i32) {
+        let Some(key) = window.region() else { return };
+        let slot = self.slot(key);
+        if let Some((held, Entry::Region { windows, .. })) = &mut self.slots[slot]
+            && *held == key
+        {
+            *windows = windows.saturating_add_signed(change);
+        }
     }
 
     #[inline]
     fn slot(&self, key: u32) -> usize {
-        key as usize & (self.slots.len() - 1)
+        (key >> TAG_BITS) as usize & (self.slots.len() - 1)
+    }
+
+    #[inline(always)]
+    fn region(&self, key: u32) -> Option<&Region> {
+        match &self.slots[self.slot(key)] {
+            Some((held, Entry::Region { region, .. })) if *held == key => Some(region),
+            _ => None,
+        }
+    }
+
+    /// The region behind a window, the range in its terms, and the rights that it must have.
+    #[inline(never)]
+    fn through_window(&self, reach: Reach, access: Access) -> Option<(&Region, Reach, Access)> {
+        let (held, Entry::Window(window)) = self.slots[self.slot(reach.key)].as_ref()? else { return None };
+        let reach = window.translate(reach, access).filter(|_| *held == reach.key)?;
+        Some((self.region(reach.key)?, reach, windows::rights_behind(access)))
     }
 
     #[inline(always)]
     fn locate(&self, reach: Reach, access: Access) -> Option<*mut u8> {
-        let (key, region) = self.slots[self.slot(reach.key)].as_ref()?;
+        let (region, reach, access) = match self.region(reach.key) {
+            Some(region) => (region, reach, access),
+            None => self.through_window(reach, access)?,
+        };
         let offset = reach.address.checked_sub(region.address)?;
         let inside = offset <= region.length && u64::from(reach.length) <= region.length - offset;
-        let allowed = *key == reach.key && region.domain == reach.domain && region.access.contains(access);
+        let allowed = region.domain == reach.domain && region.access.contains(access);
         let start = (inside && allowed).then(|| region.start.wrapping_add(offset as usize))?;
         if let Some(guard) = region.guard {
             // SAFETY: it lives while the region is in the table.
@@ -165,7 +257,7 @@ mod tests {
     fn key_domain_bounds_and_rights_are_each_checked() {
         let mut regions = Regions::default();
         let key = regions.insert(region(), crate::random::u64).unwrap();
-        let whole = Reach { domain: 1, key, address: 5000, length: 100 };
+        let whole = Reach { domain: 1, qpn: 0, key, address: 5000, length: 100 };
         assert!(regions.readable(whole, Access::REMOTE_READ).is_some());
         for wrong in [
             Reach { key: key ^ 1 << 31, ..whole },
@@ -191,7 +283,7 @@ mod tests {
         for &key in &keys {
             assert!(
                 regions
-                    .readable(Reach { domain: 1, key, address: 5000, length: 1 }, Access::empty())
+                    .readable(Reach { domain: 1, qpn: 0, key, address: 5000, length: 1 }, Access::empty())
                     .is_some()
             );
         }

@@ -19,6 +19,7 @@ mod device;
 mod protection_domain;
 mod queue_pair;
 mod shared_receive_queue;
+mod window;
 
 pub use cm::{Connection, ConnectionRequest, Listener};
 pub use completion_queue::CompletionQueue;
@@ -26,6 +27,7 @@ pub use device::Device;
 pub use protection_domain::{AddressHandle, MemoryRegion, ProtectionDomain};
 pub use queue_pair::{QpQueues, QueuePair};
 pub use shared_receive_queue::SharedReceiveQueue;
+pub use window::MemoryWindow;
 
 use crate::error::{Error, PostError, Result};
 

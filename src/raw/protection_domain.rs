@@ -210,6 +210,11 @@ impl MemoryRegion {
         self.rkey
     }
 
+    /// Whether a window is bound to it.
+    pub fn has_windows(&self) -> Result<bool> {
+        Ok(dispatch!(MemoryRegion, self.inner.get()?, |region| region.has_windows(), |_| false))
+    }
+
     /// The scatter/gather entry for `length` bytes at `offset`. Its bounds are checked when it is used.
     #[inline]
     pub fn sge(&self, offset: usize, length: u32) -> Sge {

@@ -182,6 +182,17 @@ impl QueuePair {
         unsafe { qp.check_sends(requests) }
     }
 
+    /// Posts a request that completes in its turn with `status`, and fails the queue pair. A NIC does that with some
+    /// requests that [`Self::post_send`] refuses at once. Software devices only.
+    ///
+    /// # Safety
+    /// No other thread may be posting sends to this queue pair.
+    pub unsafe fn post_failure(&self, id: u64, status: crate::types::Status) -> Result<()> {
+        let qp: &crate::device::soft::QueuePair = self.inner.get()?.in_software("post a failure")?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { qp.post_failure(id, status) }
+    }
+
     /// Posts receives in order.
     ///
     /// # Safety

@@ -104,6 +104,11 @@ impl ProtectionDomain {
         Region::new(&self.0, buffer, address, access)
     }
 
+    /// Creates a closed memory window, if the device has [`Capabilities::WINDOWS`](crate::Capabilities::WINDOWS).
+    pub fn create_window(&self, kind: crate::WindowType) -> Result<super::Window> {
+        self.0.raw.create_window(kind).map(super::Window)
+    }
+
     /// Creates a queue pair. RC and UC start in Init, so receives can be posted before connecting; UD is ready.
     pub fn create_qp<'a>(&self, config: &QpConfig, queues: impl Into<QpQueues<'a>>) -> Result<QueuePair> {
         QueuePair::new(&self.0, config, queues.into())

@@ -18,6 +18,7 @@ mod region;
 mod request;
 mod shared_receive_queue;
 mod spin;
+mod window;
 
 pub use address_handle::AddressHandle;
 pub use buffer::Buffer;
@@ -28,5 +29,6 @@ pub use queue_pair::{QpQueues, QueuePair, RecvQueue, SendQueue};
 pub use region::{Piece, Region, Remote};
 pub use request::{Pieces, Receive, Request, Source};
 pub use shared_receive_queue::{SharedReceiveQueue, SrqHandle};
+pub use window::Window;
 
 pub use crate::raw::Connection;

@@ -148,6 +148,10 @@ impl<'a> Request<'a> {
         Self { id: 0, op, flags, data, immediate: 0, remote, operand: 0, compare: 0, destination: None }
     }
 
+    pub(super) fn without_data(op: Op, remote: Remote) -> Self {
+        Self::new(op, Pieces::NONE.into(), remote)
+    }
+
     /// Fills the peer's next receive.
     #[inline]
     pub fn send(from: impl Into<Source<'a>>) -> Self {
@@ -158,6 +162,24 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn send_with_immediate(from: impl Into<Source<'a>>, immediate: u32) -> Self {
         Self { op: Op::SEND_WITH_IMMEDIATE, immediate, ..Self::send(from) }
+    }
+
+    /// Fills the peer's next receive, and closes its type 2 window that has `key`.
+    #[inline]
+    pub fn send_with_invalidate(from: impl Into<Source<'a>>, key: u32) -> Self {
+        Self::new(Op::SEND_WITH_INVALIDATE, from.into(), Remote { address: 0, key })
+    }
+
+    /// Closes this side's type 2 window that has `key`.
+    #[inline]
+    pub fn invalidate(key: u32) -> Self {
+        Self::without_data(Op::LOCAL_INVALIDATE, Remote { address: 0, key })
+    }
+
+    /// Stores `value` in the peer's aligned word at once, after all earlier WRITEs. It needs only `REMOTE_WRITE`.
+    #[inline]
+    pub fn atomic_write(word: Remote, value: u64) -> Self {
+        Self { operand: value, ..Self::without_data(Op::ATOMIC_WRITE, word) }
     }
 
     /// Writes to the peer's memory.

@@ -1,6 +1,6 @@
 //! What the transport asks of whoever runs it. The transport sees lengths and names places; it never holds a pointer.
 
-use crate::types::{Access, Completion, EventKind, Op, SendFlags};
+use crate::types::{Access, Binding, Completion, EventKind, Op, SendFlags};
 use crate::wire::{Headers, Reth};
 
 /// A posted send request, without its scatter/gather list.
@@ -73,6 +73,10 @@ pub trait Queues {
     fn take_receive(&mut self) -> Option<Receive>;
     /// Reports a receive's end. Returns false if there is no room.
     fn complete_receive(&mut self, completion: &Completion, solicited: bool) -> bool;
+    /// Binds the window that `key` belongs to, and makes that its key.
+    fn bind_window(&mut self, key: u32, binding: &Binding) -> Result<(), Denied>;
+    /// Closes a window of type 2, for this side or `for_peer`.
+    fn invalidate(&mut self, key: u32, for_peer: bool) -> Result<(), Denied>;
     /// Reports something that belongs to no request.
     fn raise(&mut self, event: EventKind);
 }
@@ -88,7 +92,12 @@ pub trait Inbound: Queues {
     /// Writes the packet's network header to the first 40 bytes of the receive.
     fn store_grh(&mut self) -> Result<(), Denied>;
     /// Changes an aligned word atomically, unless `update` returns `None`, and returns what it held.
-    fn update_word(&mut self, range: &Reth, update: impl Fn(u64) -> Option<u64>) -> Result<u64, Denied>;
+    fn update_word(
+        &mut self,
+        range: &Reth,
+        access: Access,
+        update: impl Fn(u64) -> Option<u64>,
+    ) -> Result<u64, Denied>;
 }
 
 /// The host while packets are being sent.

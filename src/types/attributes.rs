@@ -17,7 +17,18 @@ bitflags::bitflags! {
         const REMOTE_READ = 4;
         /// Peers may use atomics. A region needs `LOCAL_WRITE` too.
         const REMOTE_ATOMIC = 8;
+        /// Windows may be bound to the region.
+        const WINDOW_BIND = 16;
     }
+}
+
+/// How a memory window is tied and closed. The numbers are those of `enum ibv_mw_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum WindowType {
+    /// Any queue pair of its domain reaches it. Binding it again moves or closes it.
+    One = 1,
+    /// Only the queue pair that bound it reaches it. It must be invalidated before it is bound again.
+    Two = 2,
 }
 
 /// A queue pair's transport service. The numbers are those of `enum ibv_qp_type`.

@@ -17,6 +17,8 @@ codes! {
         LOCAL_PROTECTION = 4,
         /// The queue pair had already failed.
         FLUSHED = 5,
+        /// A window could not be bound or invalidated.
+        WINDOW = 6,
         /// The peer's answer does not match the request.
         BAD_RESPONSE = 7,
         /// The peer's WRITE with immediate data broke a local protection.
@@ -45,6 +47,7 @@ impl Status {
             Self::LOCAL_OPERATION => c"the message is longer than the receive buffer: post larger receives. If this was no receive, the request does not suit this queue pair: check its operation against the queue pair's type and read depth",
             Self::LOCAL_PROTECTION => c"a local buffer is not inside the region that its lkey names, or that region is deregistered, in another protection domain, or lacks LOCAL_WRITE",
             Self::FLUSHED => c"the queue pair was already in the error state, or was disconnected: the first failed completion or the asynchronous event has the cause",
+            Self::WINDOW => c"the window cannot be bound or invalidated: check its key and domain, that the range lies in a region with WINDOW_BIND (and LOCAL_WRITE, for writing), that a type 2 window was invalidated since its last bind, and that only type 2 is invalidated",
             Self::BAD_RESPONSE => c"the peer's answer does not match the request: check that both sides use the same path MTU",
             Self::LOCAL_ACCESS => c"the peer wrote outside a region or without the right: check the address and rkey that it was given",
             Self::REMOTE_INVALID_REQUEST => c"the peer found the request invalid: its receive buffer is too short, its queue pair does not allow the operation, an atomic is not 8-byte aligned, or the two sides' path MTUs or read depths differ",
@@ -76,6 +79,12 @@ codes! {
         COMPARE_SWAP = 3,
         /// A fetch-and-add.
         FETCH_ADD = 4,
+        /// The binding of a window.
+        BIND_WINDOW = 5,
+        /// The invalidation of one of this side's windows.
+        LOCAL_INVALIDATE = 6,
+        /// An ATOMIC WRITE.
+        ATOMIC_WRITE = 9,
         /// A receive, filled by the peer's SEND.
         RECV = 128,
         /// A receive, used up by the peer's WRITE with immediate data.
@@ -92,6 +101,8 @@ bitflags::bitflags! {
         const GRH = 1;
         /// `immediate` is valid.
         const IMMEDIATE = 2;
+        /// The SEND closed the window whose key is in `immediate`.
+        const INVALIDATED = 8;
     }
 }
 

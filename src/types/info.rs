@@ -79,6 +79,10 @@ bitflags::bitflags! {
         const CONNECTION_MANAGER = 64;
         /// Counters for the device and for each queue pair.
         const COUNTERS = 128;
+        /// Memory windows of both types, and their invalidation.
+        const WINDOWS = 256;
+        /// ATOMIC WRITE.
+        const ATOMIC_WRITE = 512;
     }
 }
 
@@ -98,7 +102,7 @@ pub struct Limits {
     pub max_sges: u32,
     /// Bytes in an inline send.
     pub max_inline: u32,
-    /// Registered regions.
+    /// Registered regions and windows.
     pub max_regions: u32,
     /// READs and atomics in flight on a queue pair.
     pub max_read_depth: u32,

@@ -39,11 +39,11 @@ mod info;
 mod request;
 
 pub use address::{Address, Endpoint, Gid};
-pub use attributes::{Access, CqConfig, QpAttributes, QpConfig, QpState, QpType, SrqConfig};
+pub use attributes::{Access, CqConfig, QpAttributes, QpConfig, QpState, QpType, SrqConfig, WindowType};
 pub use completion::{Completion, CompletionFlags, CompletionKind, Event, EventKind, Status};
 pub use connection::{ConnectConfig, ConnectionEvent, ListenConfig, Offer};
 pub use counters::Counters;
 pub use info::{
     Capabilities, DeviceInfo, DeviceKind, GidEntry, Limits, LinkLayer, ListedDevice, Obstacle, Wire,
 };
-pub use request::{Op, RecvRequest, SendFlags, SendRequest, Sge};
+pub use request::{Binding, Op, RecvRequest, SendFlags, SendRequest, Sge};

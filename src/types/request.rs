@@ -5,6 +5,8 @@ use core::ptr;
 
 use static_assertions::const_assert_eq;
 
+use super::Access;
+
 /// One piece of a scatter/gather list. It has the layout of `struct ibv_sge`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -34,6 +36,14 @@ codes! {
         COMPARE_SWAP = 5,
         /// Adds to 8 bytes of the peer's memory, and fetches what they were.
         FETCH_ADD = 6,
+        /// Closes this side's type 2 window whose key is `remote_key`.
+        LOCAL_INVALIDATE = 7,
+        /// Opens part of a region to the peer through a window. [`SendRequest::bind`] makes such a request.
+        BIND_WINDOW = 8,
+        /// A SEND that also closes the peer's type 2 window whose key is `remote_key`.
+        SEND_WITH_INVALIDATE = 9,
+        /// Stores `operand` in 8 aligned bytes of the peer's memory at once, after all earlier WRITEs. It has no list.
+        ATOMIC_WRITE = 15,
     }
 }
 
@@ -44,16 +54,31 @@ impl Op {
         matches!(self, Self::READ | Self::COMPARE_SWAP | Self::FETCH_ADD)
     }
 
+    /// Whether only a response of its own completes it. Each such request counts toward the read depth.
+    #[inline]
+    pub(crate) const fn needs_response(self) -> bool {
+        self.fetches() || matches!(self, Self::ATOMIC_WRITE)
+    }
+
+    /// Whether it sends no packet.
+    #[inline]
+    pub(crate) const fn is_local(self) -> bool {
+        matches!(self, Self::LOCAL_INVALIDATE | Self::BIND_WINDOW | Self::FAILURE)
+    }
+
+    /// Stands in the send queue for a request that is to fail, with the status in `operand`.
+    pub(crate) const FAILURE: Self = Self(u32::MAX);
+
     /// Whether it is compare-and-swap or fetch-and-add.
     #[inline]
     pub const fn is_atomic(self) -> bool {
         matches!(self, Self::COMPARE_SWAP | Self::FETCH_ADD)
     }
 
-    /// Whether it is a SEND, with or without immediate data.
+    /// Whether it is a SEND of any kind.
     #[inline]
     pub const fn is_send(self) -> bool {
-        matches!(self, Self::SEND | Self::SEND_WITH_IMMEDIATE)
+        matches!(self, Self::SEND | Self::SEND_WITH_IMMEDIATE | Self::SEND_WITH_INVALIDATE)
     }
 
     /// Whether it carries immediate data.
@@ -97,11 +122,11 @@ pub struct SendRequest {
     pub immediate: u32,
     /// WRITE, READ and atomics: the address in the peer's region.
     pub remote_address: u64,
-    /// WRITE, READ and atomics: the key of the peer's region. UD: the peer's Q_Key.
+    /// WRITE, READ and atomics: the key of the peer's region. UD: the peer's Q_Key. Invalidating: the window's key.
     pub remote_key: u32,
     /// UD: the peer's queue pair number.
     pub remote_qpn: u32,
-    /// Atomics: the value to add or to swap in.
+    /// Atomics: the value to add, swap in or write.
     pub operand: u64,
     /// Compare-and-swap: the value to expect.
     pub compare: u64,
@@ -127,6 +152,46 @@ impl SendRequest {
             compare: 0,
             address_handle: ptr::null(),
         }
+    }
+}
+
+/// What a window is bound to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Binding {
+    /// The local key of a region with `WINDOW_BIND`.
+    pub region: u32,
+    /// What that region calls the window's first byte.
+    pub address: u64,
+    /// Bytes in the window. 0 closes a window of type 1.
+    pub length: u64,
+    /// What peers may do, whatever the region's own remote rights. Writing needs a region with `LOCAL_WRITE`.
+    pub access: Access,
+    /// Peers call the first byte 0, and not `address`. For type 2 only.
+    pub zero_based: bool,
+}
+
+/// `IBV_ACCESS_ZERO_BASED`.
+const ZERO_BASED: u64 = 1 << 5;
+
+impl SendRequest {
+    /// An unsignalled request that binds a window, and gives it the new `key`. Only the key's low byte may change.
+    pub const fn bind(id: u64, key: u32, to: &Binding) -> Self {
+        Self {
+            remote_key: key,
+            immediate: to.region,
+            remote_address: to.address,
+            operand: to.length,
+            compare: to.access.bits() as u64 | if to.zero_based { ZERO_BASED } else { 0 },
+            ..Self::new(id, Op::BIND_WINDOW, &[])
+        }
+    }
+}
+
+impl Binding {
+    /// Undoes [`SendRequest::bind`], from the fields of the same names.
+    pub(crate) fn unpack(immediate: u32, remote_address: u64, operand: u64, compare: u64) -> Self {
+        let (access, zero_based) = (Access::from_bits_truncate(compare as u32), compare & ZERO_BASED != 0);
+        Self { region: immediate, address: remote_address, length: operand, access, zero_based }
     }
 }
 

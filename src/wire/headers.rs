@@ -129,7 +129,8 @@ pub struct Headers {
     pub reth: Reth,
     /// On ACKs, NAKs and all responses but the middle of a READ's.
     pub aeth: Aeth,
-    /// What an atomic request adds or swaps in; in its answer, what the memory held before.
+    /// What an atomic request adds or swaps in; in its answer, what the memory held before. For an ATOMIC WRITE,
+    /// its bytes read as big-endian.
     pub atomic: u64,
     /// What a compare-and-swap expects.
     pub compare: u64,
@@ -240,7 +241,7 @@ impl Headers {
             let word = rest.u32()?;
             self.aeth = Aeth { syndrome: Syndrome::from_byte((word >> 24) as u8), msn: word & LOW_24_BITS };
         }
-        if opcode.has(part::ATOMIC_ACK_ETH) {
+        if opcode.has(part::WORD) {
             self.atomic = rest.u64()?;
         }
         if opcode.has(part::IMMEDIATE | part::INVALIDATE) {
@@ -295,7 +296,7 @@ impl Headers {
         if opcode.has(part::AETH) {
             out.u32(u32::from(self.aeth.syndrome.to_byte()) << 24 | self.aeth.msn & LOW_24_BITS);
         }
-        if opcode.has(part::ATOMIC_ETH | part::ATOMIC_ACK_ETH) {
+        if opcode.has(part::ATOMIC_ETH | part::WORD) {
             out.u64(self.atomic);
         }
         if opcode.has(part::ATOMIC_ETH) {

@@ -36,6 +36,8 @@ pub enum Operation {
     FetchAdd,
     /// A congestion notification packet.
     Cnp,
+    /// An ATOMIC WRITE request (annex A19). Its answer is a READ response of no bytes.
+    AtomicWrite,
 }
 
 /// Where a packet stands in its message.
@@ -82,7 +84,8 @@ pub(super) mod part {
     pub const RETH: u8 = 2;
     pub const ATOMIC_ETH: u8 = 4;
     pub const AETH: u8 = 8;
-    pub const ATOMIC_ACK_ETH: u8 = 16;
+    /// The AtomicAckETH, or the data of an ATOMIC WRITE.
+    pub const WORD: u8 = 16;
     pub const IMMEDIATE: u8 = 32;
     pub const INVALIDATE: u8 = 64;
     pub const CNP_PADDING: u8 = 128;
@@ -122,6 +125,8 @@ impl Opcode {
     pub const COMPARE_SWAP: Self = Self::decode(19).unwrap();
     /// RC fetch-and-add.
     pub const FETCH_ADD: Self = Self::decode(20).unwrap();
+    /// RC ATOMIC WRITE. Its 8 bytes of data are treated as a header: see [`Headers::atomic`](super::Headers::atomic).
+    pub const ATOMIC_WRITE: Self = Self::decode(29).unwrap();
     /// Congestion notification.
     pub const CNP: Self = Self::decode(0x81).unwrap();
 
@@ -135,6 +140,17 @@ impl Opcode {
     #[inline]
     pub fn send(service: Service, position: Position, immediate: bool) -> Option<Self> {
         Self::new(service as u8 + Self::variant(position, immediate))
+    }
+
+    /// A packet of an RC SEND with invalidate. The key goes with the last.
+    #[inline]
+    pub const fn send_with_invalidate(position: Position) -> Self {
+        match position {
+            Position::First => const { Self::decode(0).unwrap() },
+            Position::Middle => const { Self::decode(1).unwrap() },
+            Position::Last => const { Self::decode(22).unwrap() },
+            Position::Only => const { Self::decode(23).unwrap() },
+        }
     }
 
     /// A packet of an RDMA WRITE, if `service` has one.
@@ -235,7 +251,7 @@ impl Opcode {
     const fn decode(code: u8) -> Option<Self> {
         use {Operation::*, Position::*, part::*};
         let (service, extra) = match code {
-            0x00..=0x17 => (Service::Reliable, 0),
+            0x00..=0x17 | 0x1d => (Service::Reliable, 0),
             0x20..=0x2b => (Service::Unreliable, 0),
             0x64..=0x65 => (Service::Datagram, DETH),
             0x81 => (Service::Congestion, CNP_PADDING),
@@ -261,11 +277,12 @@ impl Opcode {
             15 => (ReadResponse, Last, AETH),
             16 => (ReadResponse, Only, AETH),
             17 => (Acknowledge, Only, AETH),
-            18 => (AtomicAcknowledge, Only, AETH | ATOMIC_ACK_ETH),
+            18 => (AtomicAcknowledge, Only, AETH | WORD),
             19 => (CompareSwap, Only, ATOMIC_ETH),
             20 => (FetchAdd, Only, ATOMIC_ETH),
             22 => (Send, Last, INVALIDATE),
             23 => (Send, Only, INVALIDATE),
+            29 => (AtomicWrite, Only, RETH | WORD),
             _ => return None,
         };
         let parts = parts | extra;

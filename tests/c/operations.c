@@ -49,6 +49,33 @@ static void reliable_operations_move_the_right_bytes(void) {
     close_side(a), close_side(b);
 }
 
+static void a_window_takes_an_atomic_write_until_it_is_invalidated(void) {
+    struct side a = open_side(NULL, NULL), b = open_side(NULL, NULL);
+    adv_region *hidden;
+    adv_window *window;
+    adv_send_request bind;
+    OK(adv_register(b.pd, b.memory, MEMORY, ADV_ACCESS_LOCAL_WRITE | ADV_ACCESS_WINDOW_BIND, &hidden));
+    REFUSED(adv_create_window(b.pd, 3, &window), EINVAL, "1 or 2");
+    OK(adv_create_window(b.pd, 2, &window));
+    OK(adv_bind_request(window, hidden, 64, 8, ADV_ACCESS_REMOTE_WRITE, &bind));
+    post_receive(b, 1, 0, 8);
+    connect_qps(a.qp, b.qp);
+    bind.flags = ADV_SEND_SIGNALED;
+    OK(adv_post_send(b.qp, &bind, 1, NULL));
+    next_success(b.cq, 0, ADV_COMPLETION_BIND_WINDOW);
+
+    adv_send_request write = {.op = ADV_OP_ATOMIC_WRITE, .remote_key = bind.remote_key, .remote_address = bind.remote_address, .operand = 7};
+    adv_send_request steps[] = {write, {.op = ADV_OP_SEND_WITH_INVALIDATE, .remote_key = bind.remote_key}, write};
+    steps[2].operand = 8, steps[2].id = 2;
+    OK(adv_post_send(a.qp, steps, 3, NULL));
+    adv_completion got = next_success(b.cq, 1, ADV_COMPLETION_RECV), refused = next_completion(a.cq);
+    CHECK(got.flags == ADV_HAS_INVALIDATED && got.immediate == bind.remote_key);
+    CHECK(refused.id == 2 && refused.status == ADV_STATUS_REMOTE_ACCESS && *(uint64_t *)(b.memory + 64) == 7);
+    adv_deregister(hidden);
+    adv_destroy_window(window);
+    close_side(a), close_side(b);
+}
+
 static void datagrams_carry_their_header_and_sender(void) {
     adv_qp_config ud = {.size = sizeof ud, .qp_type = ADV_QP_UD, .qkey = 99};
     struct side a = open_side(NULL, &ud), b = open_side(NULL, &ud);
@@ -205,6 +232,7 @@ static void a_listed_device_opens_as_described(void) {
 int main(void) {
     a_listed_device_opens_as_described();
     reliable_operations_move_the_right_bytes();
+    a_window_takes_an_atomic_write_until_it_is_invalidated();
     datagrams_carry_their_header_and_sender();
     a_shared_receive_queue_serves_uc_and_warns_when_low();
     a_sleeper_is_woken_and_told_when_the_message_came();

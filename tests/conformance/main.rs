@@ -33,6 +33,7 @@ mod shared_receives;
 mod states;
 mod transfers;
 mod unreliable;
+mod windows;
 
 use std::sync::Arc;
 
@@ -49,10 +50,11 @@ struct Case {
     run: fn(&Hosts<'_>),
 }
 
-const GROUPS: [&[Case]; 10] = [
+const GROUPS: [&[Case]; 11] = [
     transfers::CASES,
     ordering::CASES,
     atomics::CASES,
+    windows::CASES,
     unreliable::CASES,
     shared_receives::CASES,
     states::CASES,

@@ -79,7 +79,7 @@ fn malformed_sends(hosts: &Hosts<'_>) {
     let (from, to) = (hosts.a.buffer(granted.max_inline as usize + 1), hosts.b.buffer(8));
     let small = from.sge(0, 1);
     for (work, names) in [
-        (Work::new(Op(7), small), "operation"),
+        (Work::new(Op(10), small), "operation"),
         (Work::new(Op(u32::MAX), small), "operation"),
         (Work::send(small).with(SendFlags::from_bits_retain(1 << 4)), "flag"),
         (Work::list(Op::SEND, &vec![small; granted.max_send_sges as usize + 1]), "max_send_sges"),

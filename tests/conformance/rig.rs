@@ -32,6 +32,8 @@ bitflags::bitflags! {
         const ENDPOINTS = Capabilities::ENDPOINTS.bits();
         const CONNECTION_MANAGER = Capabilities::CONNECTION_MANAGER.bits();
         const COUNTERS = Capabilities::COUNTERS.bits();
+        const WINDOWS = Capabilities::WINDOWS.bits();
+        const ATOMIC_WRITE = Capabilities::ATOMIC_WRITE.bits();
         /// InfiniBand's transport, which RoCE shares. iWARP has no NAKs: any fault closes the connection.
         const NAKS = 1 << 30;
         /// What a software device promises beyond the verbs specification.

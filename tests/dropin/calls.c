@@ -24,14 +24,13 @@ static void what_is_missing_says_so(void)
 	open_pair(&a, &b, IBV_QPT_RC, 0);
 	struct ibv_qp_init_attr qp = { .send_cq = a.cq, .recv_cq = a.cq, .qp_type = IBV_QPT_XRC_SEND };
 	REFUSED(ibv_create_qp(a.pd, &qp), EOPNOTSUPP);
-	REFUSED(ibv_alloc_mw(a.pd, IBV_MW_TYPE_1), EOPNOTSUPP);
 	REFUSED(ibv_reg_mr(a.pd, a.memory, 1, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
 	REFUSED(ibv_reg_dmabuf_mr(a.pd, 0, 1, 0, 0, 0), EOPNOTSUPP);
 	REFUSED(ibv_import_pd(a.context, 1), EOPNOTSUPP);
 	REFUSED(ibv_alloc_dm(a.context, &(struct ibv_alloc_dm_attr){ .length = 8 }), EOPNOTSUPP);
 	CHECK(ibv_attach_mcast(a.qp, &a.card.gid, 0) == EOPNOTSUPP);
 	CHECK(ibv_modify_qp(a.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_SQD }, IBV_QP_STATE) == EOPNOTSUPP);
-	CHECK(post(&a, IBV_WR_LOCAL_INV, 0, 0) == EOPNOTSUPP);
+	CHECK(post(&a, IBV_WR_TSO, 0, 0) == EOPNOTSUPP);
 	CHECK(!post(&a, IBV_WR_RDMA_WRITE, 8, 7) && success(&a).wr_id == 7);
 	close_side(&a), close_side(&b);
 }
@@ -152,7 +151,7 @@ static void a_batch_is_posted_whole_or_not_at_all(void)
 	ibv_wr_set_sge(qp, a.mr->lkey, (uintptr_t)a.memory, 4);
 	CHECK(ibv_wr_complete(qp) == EINVAL);
 	add_sends(qp, 1, 1);
-	ibv_wr_local_inv(qp, 0);
+	ibv_wr_send_tso(qp, NULL, 0, 0);
 	CHECK(ibv_wr_complete(qp) == EOPNOTSUPP);
 
 	/* With no receive posted these stay in the queue, which leaves room for only one more. */
@@ -232,6 +231,29 @@ static void a_datagram_can_be_answered(void)
 	send_datagram(&b, ibv_create_ah_from_wc(b.pd, &wc, (struct ibv_grh *)b.memory, 1), wc.src_qp, 2);
 	CHECK(success(&a).imm_data == htonl(2));
 	close_side(&a), close_side(&b);
+}
+
+static void a_bad_datagram_fails_in_its_turn(void)
+{
+	for (int is_read = 0; is_read < 2; is_read++) {
+		struct side a, b;
+		open_pair(&a, &b, IBV_QPT_UD, 0);
+		struct ibv_ah_attr way = way_to(b.card);
+		struct ibv_sge sge = piece(&a, 0, 4097);
+		struct ibv_send_wr *bad, list[3];
+		for (int i = 0; i < 3; i++)
+			list[i] = (struct ibv_send_wr){ .wr_id = i, .next = i < 2 ? &list[i + 1] : NULL, .opcode = IBV_WR_SEND,
+							.send_flags = IBV_SEND_SIGNALED, .wr.ud = { ibv_create_ah(a.pd, &way), b.card.qpn, QKEY } };
+		if (is_read)
+			list[1].opcode = IBV_WR_RDMA_READ;
+		else
+			list[1].sg_list = &sge, list[1].num_sge = 1;
+		CHECK(!ibv_post_send(a.qp, list, &bad) && success(&a).wr_id == 0);
+		struct ibv_wc wc = completion(&a);
+		CHECK(wc.wr_id == 1 && wc.status == (is_read ? IBV_WC_LOC_QP_OP_ERR : IBV_WC_LOC_LEN_ERR));
+		CHECK(completion(&a).status == IBV_WC_WR_FLUSH_ERR);
+		close_side(&a), close_side(&b);
+	}
 }
 
 static void closing_a_context_ends_access_to_its_memory(void)
@@ -314,5 +336,6 @@ int main(void)
 	RUN(reset_and_destroy_remove_their_own_completions);
 	RUN(a_changed_region_keeps_its_key);
 	RUN(a_datagram_can_be_answered);
+	RUN(a_bad_datagram_fails_in_its_turn);
 	RUN(closing_a_context_ends_access_to_its_memory);
 }

@@ -19,6 +19,13 @@ enum {
 		     IBV_ACCESS_REMOTE_ATOMIC
 };
 
+enum {
+	RC_OPERATIONS = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV |
+			IBV_QP_EX_WITH_SEND_WITH_INV | IBV_QP_EX_WITH_ATOMIC_WRITE
+};
+/* Soft-RoCE has its IPv4 address there. */
+enum { GID_INDEX = 1 };
+
 /* What a peer needs. */
 struct card {
 	union ibv_gid gid;
@@ -63,18 +70,18 @@ static inline struct side open_side(enum ibv_qp_type type, int with_srq)
 		.cap = { DEPTH, DEPTH, 2, 1, 64 },
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
 		.send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM |
-				  (type == IBV_QPT_RC ? IBV_QP_EX_WITH_RDMA_WRITE : 0),
+				  (type == IBV_QPT_RC ? RC_OPERATIONS : 0),
 	};
 	CHECK(s.qp = ibv_create_qp_ex(s.context, &qp));
 	CHECK(qp.cap.max_send_wr == DEPTH);
 	s.card = (struct card){ .qpn = s.qp->qp_num, .rkey = s.mr->rkey, .address = (uintptr_t)s.memory };
-	CHECK(!ibv_query_gid(s.context, 1, 0, &s.card.gid));
+	CHECK(!ibv_query_gid(s.context, 1, GID_INDEX, &s.card.gid));
 	return s;
 }
 
 static inline struct ibv_ah_attr way_to(struct card peer)
 {
-	return (struct ibv_ah_attr){ .is_global = 1, .port_num = 1, .grh = { .dgid = peer.gid, .hop_limit = 1 } };
+	return (struct ibv_ah_attr){ .is_global = 1, .port_num = 1, .grh = { .dgid = peer.gid, .sgid_index = GID_INDEX, .hop_limit = 1 } };
 }
 
 static inline void connect_to(struct side *s, struct card peer)

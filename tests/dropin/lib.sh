@@ -21,6 +21,7 @@ stage_for_tests() {
   stage "$built"
   install tests/dropin/rdma-core-tests "$scratch/bin"
   cc -O1 -Wall -Wextra -Werror -shared -fPIC tests/dropin/quick-clock.c -o "$scratch/lib/quick-clock.so"
+  cc -O1 -Wall -Wextra -Werror tests/dropin/windows.c -libverbs -o "$scratch/bin/windows"
 }
 
 # as_nobody NAMESPACE COMMAND...: runs it without root and with no setting of ours, for at most two minutes.
@@ -123,6 +124,11 @@ rping_pair() {
   local command="rping -V -v -C 3 -S 5000 -p $port ${*:4}"
   converse "$1" "$2" "$port" "$command -s -a $3" "$command -c -a $3" | cut -c-100 | tee "$scratch/result.$port"
   [[ $(grep -c '^ping data: rdma-ping-' "$scratch/result.$port") == 3 ]]
+}
+
+# windows_pair SERVER_PLACE CLIENT_PLACE SERVER_ADDRESS
+windows_pair() {
+  converse "$1" "$2" "$port" "$scratch/bin/windows $port" "$scratch/bin/windows $port $3"
 }
 
 # Prints the options that PROGRAM allows, of those that the drop-in promises, one set a line.

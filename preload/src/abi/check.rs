@@ -77,6 +77,7 @@ fn structs_and_constants_match_verbs_h() {
 fn adverb_numbers_things_as_verbs_h_does() {
     use adverb::{
         Access, CompletionFlags, CompletionKind, EventKind, Op, QpState, QpType, SendFlags, Sge, Status,
+        WindowType,
     };
     use std::mem::offset_of;
 
@@ -85,6 +86,21 @@ fn adverb_numbers_things_as_verbs_h_does() {
         ("IBV_ACCESS_REMOTE_WRITE", Access::REMOTE_WRITE.bits()),
         ("IBV_ACCESS_REMOTE_READ", Access::REMOTE_READ.bits()),
         ("IBV_ACCESS_REMOTE_ATOMIC", Access::REMOTE_ATOMIC.bits()),
+        ("IBV_ACCESS_MW_BIND", Access::WINDOW_BIND.bits()),
+        ("IBV_MW_TYPE_1", WindowType::One as u32),
+        ("IBV_MW_TYPE_2", WindowType::Two as u32),
+        ("IBV_WR_LOCAL_INV", Op::LOCAL_INVALIDATE.0),
+        ("IBV_WR_BIND_MW", Op::BIND_WINDOW.0),
+        ("IBV_WR_SEND_WITH_INV", Op::SEND_WITH_INVALIDATE.0),
+        ("IBV_WR_ATOMIC_WRITE", Op::ATOMIC_WRITE.0),
+        ("IBV_QP_EX_WITH_LOCAL_INV", 1 << Op::LOCAL_INVALIDATE.0),
+        ("IBV_QP_EX_WITH_BIND_MW", 1 << Op::BIND_WINDOW.0),
+        ("IBV_QP_EX_WITH_SEND_WITH_INV", 1 << Op::SEND_WITH_INVALIDATE.0),
+        ("IBV_WC_BIND_MW", CompletionKind::BIND_WINDOW.0),
+        ("IBV_WC_LOCAL_INV", CompletionKind::LOCAL_INVALIDATE.0),
+        ("IBV_WC_ATOMIC_WRITE", CompletionKind::ATOMIC_WRITE.0),
+        ("IBV_WC_WITH_INV", CompletionFlags::INVALIDATED.bits()),
+        ("IBV_WC_MW_BIND_ERR", Status::WINDOW.0),
         ("IBV_QPT_RC", QpType::Rc as u32),
         ("IBV_QPT_UC", QpType::Uc as u32),
         ("IBV_QPT_UD", QpType::Ud as u32),

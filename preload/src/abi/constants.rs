@@ -9,6 +9,8 @@ c_constants! {
     IBV_DEVICE_PORT_ACTIVE_EVENT: u32 = 1 << 10;
     IBV_DEVICE_SYS_IMAGE_GUID: u32 = 1 << 11;
     IBV_DEVICE_RC_RNR_NAK_GEN: u32 = 1 << 12;
+    IBV_DEVICE_MEM_WINDOW: u32 = 1 << 17;
+    IBV_DEVICE_MEM_WINDOW_TYPE_2B: u32 = 1 << 24;
     IBV_VALUES_MASK_RAW_CLOCK: u32 = 1;
 
     IBV_MTU_256: u32 = 1;
@@ -22,7 +24,6 @@ c_constants! {
     IBV_GID_TYPE_ROCE_V2: u32 = 2;
     IBV_EVENT_GID_CHANGE: u32 = 18;
 
-    IBV_ACCESS_MW_BIND: u32 = 1 << 4;
     IBV_ACCESS_ZERO_BASED: u32 = 1 << 5;
     IBV_ACCESS_ON_DEMAND: u32 = 1 << 6;
     IBV_ACCESS_HUGETLB: u32 = 1 << 7;
@@ -46,6 +47,8 @@ c_constants! {
     IBV_QP_INIT_ATTR_CREATE_FLAGS: u32 = 1 << 2;
     IBV_QP_INIT_ATTR_MAX_TSO_HEADER: u32 = 1 << 3;
     IBV_QP_INIT_ATTR_SEND_OPS_FLAGS: u32 = 1 << 6;
+
+    IBV_QP_EX_WITH_ATOMIC_WRITE: u64 = 1 << 12;
 
     IBV_QPS_SQD: u32 = 4;
     IBV_MIG_MIGRATED: u32 = 0;

@@ -6,8 +6,8 @@ use libc::{pthread_mutex_t, timespec};
 
 use super::Absent;
 use super::queues::{
-    ibv_cq, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_gid, ibv_qp, ibv_qp_init_attr_ex, ibv_recv_wr, ibv_send_wr,
-    ibv_srq, ibv_wc,
+    ibv_cq, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_gid, ibv_mw, ibv_mw_bind, ibv_pd, ibv_qp,
+    ibv_qp_init_attr_ex, ibv_recv_wr, ibv_send_wr, ibv_srq, ibv_wc,
 };
 
 type Post<Queue, Request> =
@@ -32,9 +32,9 @@ c_structs! {
         _compat_reg_mr: Absent,
         _compat_rereg_mr: Absent,
         _compat_dereg_mr: Absent,
-        alloc_mw: Absent,
-        bind_mw: Absent,
-        dealloc_mw: Absent,
+        alloc_mw: Option<unsafe extern "C" fn(*mut ibv_pd, u32) -> *mut ibv_mw>,
+        bind_mw: Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_mw, *mut ibv_mw_bind) -> c_int>,
+        dealloc_mw: Option<unsafe extern "C" fn(*mut ibv_mw) -> c_int>,
         _compat_create_cq: Absent,
         poll_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int>,
         req_notify_cq: Option<unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int>,

@@ -43,6 +43,33 @@ c_structs! {
         rkey: u32,
     }
 
+    struct ibv_mw {
+        context: *mut c_void,
+        pd: *mut ibv_pd,
+        rkey: u32,
+        handle: u32,
+        r#type: u32,
+    }
+
+    struct ibv_mw_bind_info {
+        mr: *mut ibv_mr,
+        addr: u64,
+        length: u64,
+        mw_access_flags: u32,
+    }
+
+    struct ibv_mw_bind {
+        wr_id: u64,
+        send_flags: u32,
+        bind_info: ibv_mw_bind_info,
+    }
+
+    struct wr_bind_mw = "__typeof__(((struct ibv_send_wr *)0)->bind_mw)" {
+        mw: *mut ibv_mw,
+        rkey: u32,
+        bind_info: ibv_mw_bind_info,
+    }
+
     struct ibv_global_route {
         dgid: ibv_gid,
         flow_label: u32,
@@ -189,14 +216,14 @@ c_structs! {
         wr_flags: u32,
         wr_atomic_cmp_swp: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u64, u64)>,
         wr_atomic_fetch_add: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u64)>,
-        wr_bind_mw: Refused,
-        wr_local_inv: Refused,
+        wr_bind_mw: Option<unsafe extern "C" fn(*mut ibv_qp_ex, *mut ibv_mw, u32, *const ibv_mw_bind_info)>,
+        wr_local_inv: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32)>,
         wr_rdma_read: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
         wr_rdma_write: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
         wr_rdma_write_imm: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u32)>,
         wr_send: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
         wr_send_imm: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32)>,
-        wr_send_inv: Refused,
+        wr_send_inv: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32)>,
         wr_send_tso: Refused,
         wr_set_ud_addr: Option<unsafe extern "C" fn(*mut ibv_qp_ex, *mut ibv_ah, u32, u32)>,
         wr_set_xrc_srqn: Refused,
@@ -207,7 +234,7 @@ c_structs! {
         wr_start: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
         wr_complete: Option<unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int>,
         wr_abort: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
-        wr_atomic_write: Refused,
+        wr_atomic_write: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, *const u64)>,
         wr_flush: Refused,
     }
 
@@ -310,7 +337,7 @@ c_structs! {
         imm_data: u32,
         wr: wr_target,
         qp_type: u32,
-        bind_mw: [u64; 6],
+        bind_mw: wr_bind_mw,
     }
 
     struct ibv_recv_wr {

@@ -224,7 +224,7 @@ impl Id {
             qp_state: state,
             port_num: query::PORT,
             qkey: RDMA_UDP_QKEY,
-            qp_access_flags: (Access::all() - Access::LOCAL_WRITE).bits(),
+            qp_access_flags: (Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC).bits(),
             ah_attr: address::vector(theirs.endpoint.gid, ours.traffic_class),
             path_mtu: query::mtu_code(ours.endpoint.mtu.min(theirs.endpoint.mtu).max(256)),
             dest_qp_num: theirs.endpoint.qpn,

@@ -3,6 +3,7 @@
 use adverb::raw::QueuePair;
 use adverb::{Error, QpConfig, Result, SendFlags, SendRequest, Sge};
 
+use super::post;
 use crate::call;
 
 /// Its vectors keep their room, so only a batch larger than all before it allocates.
@@ -99,9 +100,13 @@ impl Batch {
         // SAFETY: the lists and the inline data are our own, and the caller promises the rest.
         unsafe {
             if self.requests.len() > 1 {
-                qp.check_sends(&self.requests)?;
+                let is_late = |error: &Error| {
+                    self.requests.iter().any(|request| post::late_status(qp, request, error).is_some())
+                };
+                qp.check_sends(&self.requests)
+                    .or_else(|error| if is_late(&error) { Ok(()) } else { Err(error) })?;
             }
-            Ok(qp.post_send(&self.requests)?)
+            Ok(post::post_sends(qp, &self.requests)?)
         }
     }
 }

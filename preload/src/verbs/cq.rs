@@ -162,6 +162,16 @@ pub fn explain(completion: &Completion) {
     }
 }
 
+/// Immediate data is in network order, and a key that shares its field is not.
+#[inline]
+pub fn immediate(completion: &Completion) -> u32 {
+    if completion.flags.contains(CompletionFlags::INVALIDATED) {
+        completion.immediate
+    } else {
+        completion.immediate.to_be()
+    }
+}
+
 #[inline]
 fn translate(queue: &Queue, completion: &Completion) -> ibv_wc {
     explain(completion);
@@ -171,7 +181,7 @@ fn translate(queue: &Queue, completion: &Completion) -> ibv_wc {
         opcode: completion.kind.0,
         vendor_err: completion.vendor_error,
         byte_len: completion.length,
-        imm_data: completion.immediate.to_be(),
+        imm_data: immediate(completion),
         qp_num: completion.qpn,
         src_qp: completion.source_qpn,
         wc_flags: completion.flags.bits(),

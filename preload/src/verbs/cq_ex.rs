@@ -55,7 +55,7 @@ fn functions() -> ibv_cq_ex {
         read_opcode: reader!(u32, |current| current.kind.0),
         read_vendor_err: reader!(u32, |current| current.vendor_error),
         read_byte_len: reader!(u32, |current| current.length),
-        read_imm_data: reader!(u32, |current| current.immediate.to_be()),
+        read_imm_data: reader!(u32, |current| cq::immediate(current)),
         read_qp_num: reader!(u32, |current| current.qpn),
         read_src_qp: reader!(u32, |current| current.source_qpn),
         read_wc_flags: reader!(u32, |current| current.flags.bits()),

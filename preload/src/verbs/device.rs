@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use adverb::Result;
 
-use super::{cq, cq_ex, post, query, wr};
+use super::{cq, cq_ex, post, query, window, wr};
 use crate::abi::*;
 use crate::adapter::{self, port};
 use crate::context::Context;
@@ -49,6 +49,9 @@ fn device() -> Result<*mut ibv_device> {
 /// What `ibv_open_device` does.
 pub fn open_context() -> Result<*mut ibv_context> {
     let ops = ibv_context_ops {
+        alloc_mw: Some(window::create),
+        bind_mw: Some(window::bind),
+        dealloc_mw: Some(window::destroy),
         poll_cq: Some(cq::poll),
         req_notify_cq: Some(cq::request_notification),
         post_send: Some(post::send),

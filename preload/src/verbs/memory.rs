@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::sync::Mutex;
 
-use adverb::{Access, Result, raw};
+use adverb::{Access, Error, Result, raw};
 
 use super::domain::{Parent, Pd};
 use crate::abi::*;
@@ -12,12 +12,22 @@ use crate::call;
 use crate::latch::lock;
 use crate::object::{Kind, Object, Serial};
 
-type Mr = Object<Mutex<Region>>;
+pub type Mr = Object<Mutex<Region>>;
 
-struct Region {
+pub struct Region {
     raw: raw::MemoryRegion,
     access: Access,
     domain: Parent,
+}
+
+impl Region {
+    /// The library would close the windows. Verbs has the program do that first.
+    fn check_unbound(&self) -> Result<()> {
+        match self.access.contains(Access::WINDOW_BIND) && self.raw.has_windows()? {
+            true => Err(Error::new(libc::EBUSY, "a window is still bound to the region")),
+            false => Ok(()),
+        }
+    }
 }
 
 impl Kind for Mutex<Region> {
@@ -32,9 +42,7 @@ fn rights(flags: u32) -> Result<Access> {
     if flags & IBV_ACCESS_ON_DEMAND != 0 {
         return Err(call::unsupported("on-demand paging"));
     }
-    Ok(Access::from_bits_retain(
-        flags & !(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB | IBV_ACCESS_MW_BIND | FLUSH),
-    ))
+    Ok(Access::from_bits_retain(flags & !(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB | FLUSH)))
 }
 
 #[unsafe(no_mangle)]
@@ -147,6 +155,7 @@ unsafe extern "C" fn ibv_rereg_mr(
     call::value_or(NAME, IBV_REREG_MR_ERR_CMD, || {
         let mr = Mr::checked(mr)?;
         let mut region = lock(mr);
+        region.check_unbound()?;
         // SAFETY: the C struct is written only under the lock.
         let mut public = unsafe { *mr.public() };
         let mut iova = region.raw.address();
@@ -172,5 +181,8 @@ unsafe extern "C" fn ibv_rereg_mr(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     // SAFETY: the verbs contract.
-    unsafe { Mr::destroy_call("ibv_dereg_mr", mr) }
+    call::errno("ibv_dereg_mr", || unsafe {
+        Mr::from_c(mr).map_or(Ok(()), |mr| lock(mr).check_unbound())?;
+        Mr::destroy(mr, |_| ()).map(drop)
+    })
 }

@@ -18,4 +18,5 @@ pub mod qp;
 pub mod query;
 pub mod srq;
 mod unsupported;
+mod window;
 pub mod wr;

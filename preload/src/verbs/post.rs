@@ -3,11 +3,14 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use adverb::{Error, Op, PostError, QpType, RecvRequest, Result, SendFlags, SendRequest};
+use adverb::{
+    Error, Op, PostError, QpType, RecvRequest, Result, SendFlags, SendRequest, Status, WindowType, raw,
+};
 
 use super::address::Ah;
 use super::qp::Qp;
 use super::srq::Srq;
+use super::window;
 use crate::abi::*;
 use crate::call;
 
@@ -68,7 +71,7 @@ pub unsafe fn address_handle(ah: *mut ibv_ah) -> Result<*const c_void> {
 
 #[cold]
 pub fn unknown_operation() -> Error {
-    Error::new(libc::EOPNOTSUPP, "the drop-in supports only SEND, WRITE, READ and the atomic operations")
+    Error::new(libc::EOPNOTSUPP, "the drop-in does not support that operation")
 }
 
 /// # Safety
@@ -82,7 +85,7 @@ unsafe fn send_request(wr: &ibv_send_wr, datagram: bool) -> Result<SendRequest> 
     // SAFETY: the queue pair's type and the operation say which member the program has filled in.
     unsafe {
         match request.op {
-            _ if datagram => {
+            _ if datagram && request.op.is_send() => {
                 request.address_handle = address_handle(wr.wr.ud.ah)?;
                 (request.remote_qpn, request.remote_key) = (wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey);
             }
@@ -98,10 +101,56 @@ unsafe fn send_request(wr: &ibv_send_wr, datagram: bool) -> Result<SendRequest> 
                     _ => (atomic.swap, atomic.compare_add),
                 };
             }
+            Op::SEND_WITH_INVALIDATE => request.remote_key = wr.imm_data,
+            // These two ignore the list.
+            Op::LOCAL_INVALIDATE => (request.remote_key, request.sge_count) = (wr.imm_data, 0),
+            Op::BIND_WINDOW => {
+                let wr_bind_mw { mw, rkey, bind_info } = &wr.bind_mw;
+                let bind = window::bind_request(WindowType::Two, *mw, *rkey, bind_info)?;
+                request = SendRequest { id: request.id, flags: request.flags, ..bind };
+            }
             _ => return Err(unknown_operation()),
         }
     }
     Ok(request)
+}
+
+/// Posts as a NIC does, which finds some faults only when it gets to the request.
+///
+/// # Safety
+/// As for [`raw::QueuePair::post_send`].
+#[inline]
+pub unsafe fn post_sends(
+    qp: &raw::QueuePair,
+    requests: &[SendRequest],
+) -> std::result::Result<(), PostError> {
+    let mut done = 0;
+    // SAFETY: the caller's promise is the same.
+    while let Err(PostError { posted, error }) = unsafe { qp.post_send(&requests[done..]) } {
+        done += posted;
+        let outcome = match requests
+            .get(done)
+            .and_then(|request| Some((request.id, late_status(qp, request, &error)?)))
+        {
+            // SAFETY: as above.
+            Some((id, status)) => unsafe { qp.post_failure(id, status) },
+            None => Err(error),
+        };
+        outcome.map_err(|error| PostError { posted: done, error })?;
+        done += 1;
+    }
+    Ok(())
+}
+
+/// The status of a request that the library refuses with `error`, if a NIC would have taken it.
+#[cold]
+pub fn late_status(qp: &raw::QueuePair, request: &SendRequest, error: &Error) -> Option<Status> {
+    let status = match error.errno() {
+        _ if qp.config().qp_type != QpType::Ud => None,
+        libc::EMSGSIZE => Some(Status::LOCAL_LENGTH),
+        _ => (request.op.0 <= Op::FETCH_ADD.0 && !request.op.is_send()).then_some(Status::LOCAL_OPERATION),
+    };
+    status.inspect(|_| call::explain(error))
 }
 
 #[inline(always)]
@@ -116,7 +165,7 @@ pub unsafe extern "C" fn send(qp: *mut ibv_qp, head: *mut ibv_send_wr, bad: *mut
         let datagram = qp.raw.config().qp_type == QpType::Ud;
         let _sender = qp.sender.lock();
         let convert = |wr: &_| send_request(wr, datagram);
-        post_list("ibv_post_send", head, bad, |wr| wr.next, convert, |all| qp.raw.post_send(all))
+        post_list("ibv_post_send", head, bad, |wr| wr.next, convert, |all| post_sends(&qp.raw, all))
     }
 }
 

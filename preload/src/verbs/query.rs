@@ -58,12 +58,15 @@ fn device_attributes(port: &Port) -> ibv_device_attr {
         device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
             | IBV_DEVICE_PORT_ACTIVE_EVENT
             | IBV_DEVICE_SYS_IMAGE_GUID
-            | IBV_DEVICE_RC_RNR_NAK_GEN,
+            | IBV_DEVICE_RC_RNR_NAK_GEN
+            | IBV_DEVICE_MEM_WINDOW
+            | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
         max_sge: limits.max_sges,
         max_sge_rd: limits.max_sges,
         max_cq: cq::QUEUES.most,
         max_cqe: limits.max_cq_depth,
         max_mr: limits.max_regions,
+        max_mw: limits.max_regions,
         max_pd: domain::DOMAINS.most,
         max_qp_rd_atom: limits.max_read_depth,
         max_res_rd_atom: limits.max_read_depth * limits.max_qps,

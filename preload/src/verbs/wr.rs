@@ -2,24 +2,26 @@
 
 use std::ffi::c_int;
 
-use adverb::{Op, QpType, Result, SendFlags, SendRequest, Sge};
+use adverb::{Op, QpType, Result, SendFlags, SendRequest, Sge, WindowType};
 
 use super::batch::Batch;
 use super::domain::Pd;
-use super::post;
 use super::qp::{self, Qp};
+use super::{post, window};
 use crate::abi::*;
 use crate::call;
 
-/// The `IBV_QP_EX_WITH_` bits that suit a type of queue pair. Each is 1 << its operation's number.
+/// The `IBV_QP_EX_WITH_` bits that suit a type of queue pair. Most are 1 << their operation's number.
 fn operations_of(qp_type: u32) -> u64 {
     let bits = |operations: &[Op]| operations.iter().map(|op| 1 << op.0).sum::<u64>();
     let sends = bits(&[Op::SEND, Op::SEND_WITH_IMMEDIATE]);
-    let writes = bits(&[Op::WRITE, Op::WRITE_WITH_IMMEDIATE]);
+    let connected =
+        sends | bits(&[Op::WRITE, Op::WRITE_WITH_IMMEDIATE, Op::BIND_WINDOW, Op::LOCAL_INVALIDATE]);
+    let reliable = bits(&[Op::READ, Op::COMPARE_SWAP, Op::FETCH_ADD, Op::SEND_WITH_INVALIDATE]);
     match qp_type {
         _ if qp_type == QpType::Ud as u32 => sends,
-        _ if qp_type == QpType::Uc as u32 => sends | writes,
-        _ => sends | writes | bits(&[Op::READ, Op::COMPARE_SWAP, Op::FETCH_ADD]),
+        _ if qp_type == QpType::Uc as u32 => connected,
+        _ => connected | reliable | IBV_QP_EX_WITH_ATOMIC_WRITE,
     }
 }
 
@@ -73,11 +75,11 @@ fn functions() -> ibv_qp_ex {
         wr_set_sge_list: Some(set_sges),
         wr_set_inline_data: Some(set_inline),
         wr_set_inline_data_list: Some(set_inline_pieces),
-        wr_atomic_write: Some(refuse),
+        wr_atomic_write: Some(atomic_write),
         wr_flush: Some(refuse),
-        wr_bind_mw: Some(refuse),
-        wr_local_inv: Some(refuse),
-        wr_send_inv: Some(refuse),
+        wr_bind_mw: Some(bind),
+        wr_local_inv: Some(invalidate),
+        wr_send_inv: Some(send_with_invalidate),
         wr_send_tso: Some(refuse),
         wr_set_xrc_srqn: Some(refuse),
         ..Default::default()
@@ -135,6 +137,29 @@ operations! {
     read(remote_key: u32, remote_address: u64) => READ;
     compare_swap(remote_key: u32, remote_address: u64, compare: u64, operand: u64) => COMPARE_SWAP;
     fetch_add(remote_key: u32, remote_address: u64, operand: u64) => FETCH_ADD;
+    invalidate(remote_key: u32) => LOCAL_INVALIDATE;
+    send_with_invalidate(remote_key: u32) => SEND_WITH_INVALIDATE;
+}
+
+unsafe extern "C" fn atomic_write(
+    qp: *mut ibv_qp_ex,
+    remote_key: u32,
+    remote_address: u64,
+    value: *const u64,
+) {
+    let request = SendRequest { remote_key, remote_address, ..SendRequest::new(0, Op::ATOMIC_WRITE, &[]) };
+    // SAFETY: the verbs contract.
+    unsafe { begin(qp, SendRequest { operand: value.read_unaligned(), ..request }) }
+}
+
+unsafe extern "C" fn bind(qp: *mut ibv_qp_ex, mw: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) {
+    // SAFETY: the verbs contract.
+    unsafe {
+        match window::bind_request(WindowType::Two, mw, key, &*info) {
+            Ok(request) => begin(qp, request),
+            Err(error) => build(qp, |_, _| Err(error)),
+        }
+    }
 }
 
 /// # Safety
@@ -146,7 +171,9 @@ unsafe fn begin(qp: *mut ibv_qp_ex, mut request: SendRequest) {
         request.id = (*qp).wr_id;
         // Here the call that gives the data says whether it is inline.
         request.flags = SendFlags::from_bits_truncate((*qp).wr_flags) - SendFlags::INLINE;
-        request.immediate = u32::from_be(request.immediate);
+        if request.op.has_immediate() {
+            request.immediate = u32::from_be(request.immediate);
+        }
         build(qp, |qp, batch| batch.push(qp.raw.config(), request));
     }
 }

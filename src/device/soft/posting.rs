@@ -11,7 +11,7 @@ use crate::error::{Error, PostError, Result};
 use crate::queue::{Consumer, Producer, ring};
 use crate::transport::MAX_MESSAGE;
 use crate::transport::host::{Receive, Work};
-use crate::types::{Op, QpConfig, QpType, RecvRequest, SendFlags, SendRequest, Sge};
+use crate::types::{Op, QpConfig, QpType, RecvRequest, SendFlags, SendRequest, Sge, Status};
 
 /// The end of a ring in a shared handle. The raw API's callers promise to use it from one thread at a time.
 pub struct OneAtATime<T>(UnsafeCell<T>);
@@ -173,8 +173,10 @@ impl SendQueue {
     #[inline(always)]
     fn check(&self, request: &SendRequest, sges: &[Sge], length: u64) -> Result<()> {
         let (op, inline) = (request.op, request.flags.contains(SendFlags::INLINE));
-        let fault = if op.0 > Op::FETCH_ADD.0 {
-            "the request's operation is unknown"
+        let fault = if op.0 > Op::FETCH_ADD.0
+            && let Some(fault) = self.fault_of_rare(request)
+        {
+            fault
         } else if !SendFlags::all().contains(request.flags) {
             "the request's flags hold an unknown bit"
         } else if self.qp_type == QpType::Ud && !op.is_send() {
@@ -200,6 +202,31 @@ impl SendQueue {
             return Ok(());
         };
         Err(Error::invalid(fault))
+    }
+
+    /// What is wrong with a request that is no plain SEND, WRITE, READ or atomic.
+    #[cold]
+    fn fault_of_rare(&self, request: &SendRequest) -> Option<&'static str> {
+        match request.op {
+            Op::SEND_WITH_INVALIDATE | Op::ATOMIC_WRITE if self.qp_type != QpType::Rc => {
+                Some("SEND with invalidate and ATOMIC WRITE need an RC queue pair")
+            }
+            Op::SEND_WITH_INVALIDATE => None,
+            Op::ATOMIC_WRITE | Op::BIND_WINDOW | Op::LOCAL_INVALIDATE => (request.sge_count != 0)
+                .then_some("ATOMIC WRITE, binding and invalidating take no list; set sge_count to 0"),
+            _ => Some("the request's operation is unknown"),
+        }
+    }
+
+    /// Posts a request that only completes with `status`.
+    pub fn post_failure(&mut self, id: u64, status: Status) -> Result<()> {
+        if !self.requests.has_room() {
+            return Err(full());
+        }
+        self.paths.as_mut().map(|paths| paths.push(Path::NOWHERE));
+        let work = Work { id, op: Op::FAILURE, operand: status.0.into(), ..Work::default() };
+        self.requests.push_with(PostedSend { work, sge_count: 0 }, |_| ());
+        Ok(())
     }
 
     fn check_destination<'a>(

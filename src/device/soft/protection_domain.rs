@@ -9,8 +9,8 @@ use super::posting::Destination;
 use super::shared::Shared;
 use super::{CompletionQueue, QueuePair, SharedReceiveQueue};
 use crate::error::{Error, Result};
-use crate::memory::{Guard, Region};
-use crate::types::{Access, Address, QpConfig, SrqConfig};
+use crate::memory::{Guard, Region, Window};
+use crate::types::{Access, Address, QpConfig, SrqConfig, WindowType};
 use crate::wire::ROCE_PORT;
 
 #[derive(Clone)]
@@ -63,6 +63,15 @@ impl ProtectionDomain {
         Ok(())
     }
 
+    pub fn create_window(&self, kind: WindowType) -> Result<MemoryRegion> {
+        let window = Window::new(kind, self.number);
+        let key = self
+            .device
+            .driver
+            .control(|engine| engine.scheduler.resources.regions.insert(window, crate::random::u64))?;
+        Ok(MemoryRegion { device: self.device.clone(), key })
+    }
+
     /// Creates a queue pair in Reset.
     pub fn create_qp(
         &self,
@@ -87,6 +96,7 @@ impl ProtectionDomain {
     }
 }
 
+/// A region or a window.
 pub struct MemoryRegion {
     device: Arc<Shared>,
     key: u32,
@@ -95,6 +105,10 @@ pub struct MemoryRegion {
 impl MemoryRegion {
     pub fn key(&self) -> u32 {
         self.key
+    }
+
+    pub fn has_windows(&self) -> bool {
+        self.device.driver.control(|engine| engine.scheduler.resources.regions.has_windows(self.key))
     }
 }
 

@@ -16,7 +16,7 @@ use crate::link::Link;
 use crate::transport::Parameters;
 use crate::types::{
     Address, Counters, DeviceKind, Endpoint, Gid, QpAttributes, QpConfig, QpState, QpType, RecvRequest,
-    SendRequest, Wire,
+    SendRequest, Status, Wire,
 };
 use crate::wire::{Psn, ROCE_PORT};
 
@@ -206,6 +206,18 @@ impl QueuePair {
                 .posted(self.index(), posted as u32, bytes, || self.config.send_depth - queue.room());
         }
         outcome.map_err(|error| PostError { posted, error })
+    }
+
+    /// # Safety
+    /// As for the raw API's `post_send`.
+    pub unsafe fn post_failure(&self, id: u64, status: Status) -> Result<()> {
+        // SAFETY: the caller is the only poster. Posting nothing checks the state, and makes room.
+        unsafe {
+            self.post_send(&[])?;
+            self.sends.get().post_failure(id, status)?;
+        }
+        self.device.driver.send(self.index(), Flush::All);
+        Ok(())
     }
 
     /// # Safety

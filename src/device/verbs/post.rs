@@ -200,6 +200,11 @@ fn lacking(op: Op, capabilities: Capabilities) -> Option<&'static str> {
         Some("this device has no atomics: check its capabilities before using them")
     } else if op.has_immediate() && !capabilities.contains(Capabilities::IMMEDIATE) {
         Some("this device has no immediate data: send the value in the message")
+    } else if matches!(
+        op,
+        Op::LOCAL_INVALIDATE | Op::BIND_WINDOW | Op::SEND_WITH_INVALIDATE | Op::ATOMIC_WRITE
+    ) {
+        Some("only a software device has windows and ATOMIC WRITE: check its capabilities before using them")
     } else {
         None
     }

@@ -39,9 +39,10 @@ impl ProtectionDomain {
         &self.0.1
     }
 
-    /// `access` without the right to atomics if the device has none, since some drivers refuse the bit.
+    /// `access` without the right to atomics if the device has none, or to windows, since some drivers refuse those bits.
     pub fn supported(&self, access: Access) -> Access {
         let atomics = self.device().info().capabilities.contains(Capabilities::ATOMICS);
+        let access = access - Access::WINDOW_BIND;
         if atomics { access } else { access - Access::REMOTE_ATOMIC }
     }
 

@@ -16,6 +16,8 @@ pub struct Cursor {
     pub psn: Psn,
     /// All payload before here. It wraps.
     pub bytes: u32,
+    /// Local requests before here. They take no PSN. It wraps.
+    pub locals: u32,
 }
 
 impl Cursor {
@@ -28,7 +30,13 @@ impl Cursor {
             offset: if ends { 0 } else { self.offset + length },
             psn: self.psn + parameters.packets_in(length),
             bytes: self.bytes.wrapping_add(length),
+            locals: self.locals,
         }
+    }
+
+    /// The position after the local request that is here.
+    pub fn after_local(&self) -> Self {
+        Self { index: self.index.wrapping_add(1), locals: self.locals.wrapping_add(1), ..*self }
     }
 
     /// The bytes of `work` in the next `packets` packets.

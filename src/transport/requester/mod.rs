@@ -4,6 +4,7 @@
 //! retired (reported to the program) ≤ acknowledged ≤ next to send. Going back N is moving `next` to `acked`.
 
 mod cursor;
+mod local;
 mod recovery;
 mod send;
 
@@ -30,6 +31,8 @@ pub struct Requester {
     frontier: Psn,
     /// READ and atomic requests between `acked` and `next`.
     fetches: u8,
+    /// Local requests that have been carried out, which going back must not repeat. It wraps.
+    locals: u32,
     /// The request that failed, and how.
     failure: Option<(u32, Status)>,
     window: Window,
@@ -55,6 +58,7 @@ impl Requester {
             next: start,
             frontier: start.psn,
             fetches: 0,
+            locals: 0,
             failure: None,
             window: Window::new(parameters.capacity.packets),
             retry: Retry::default(),
@@ -115,6 +119,9 @@ fn completion(work: &Work, status: Status, qpn: u32) -> Completion {
         Op::READ => CompletionKind::READ,
         Op::COMPARE_SWAP => CompletionKind::COMPARE_SWAP,
         Op::FETCH_ADD => CompletionKind::FETCH_ADD,
+        Op::BIND_WINDOW => CompletionKind::BIND_WINDOW,
+        Op::LOCAL_INVALIDATE => CompletionKind::LOCAL_INVALIDATE,
+        Op::ATOMIC_WRITE => CompletionKind::ATOMIC_WRITE,
         _ => CompletionKind::SEND,
     };
     let length = if status == Status::SUCCESS { work.length } else { 0 };

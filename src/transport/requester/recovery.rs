@@ -45,7 +45,7 @@ impl Requester {
 
         // Every response acknowledges all that came before it, and an ACK its own PSN too.
         let through = psn + u32::from(operation == Operation::Acknowledge && is_ack);
-        self.acked = walk(&common.parameters, host, self.acked, through);
+        self.acked = self.walk(&common.parameters, host, self.acked, through);
         let in_order = self.acked.psn == through;
         self.catch_up(oldest, now);
         match syndrome {
@@ -113,6 +113,21 @@ impl Requester {
         self.acked.psn != self.frontier
     }
 
+    /// The position of `to`, or of the first READ or atomic before it: only its own answer gets past one. It is
+    /// never at a local request that has been carried out.
+    #[inline]
+    fn walk(&self, parameters: &Parameters, host: &mut impl Queues, mut at: Cursor, to: Psn) -> Cursor {
+        while at.psn != to || at.locals != self.locals {
+            let Some(work) = host.work(at.index) else { break };
+            at = match work.op {
+                op if op.is_local() => at.after_local(),
+                op if op.needs_response() || at.psn == to => break,
+                _ => at.after(parameters, &work, at.length_of(parameters, &work, to.since(at.psn))),
+            };
+        }
+        at
+    }
+
     /// Books the progress that `acked` has made since it stood at `oldest`.
     #[inline]
     fn catch_up(&mut self, oldest: Psn, now: Instant) {
@@ -155,6 +170,7 @@ impl Requester {
             Operation::AtomicAcknowledge if work.op.is_atomic() => {
                 host.store_word(sink, arrival.headers.atomic)
             }
+            Operation::ReadResponse if work.op == Op::ATOMIC_WRITE && arrival.payload_len == 0 => Ok(()),
             _ => return self.fail(common, at.index, Status::BAD_RESPONSE),
         };
         if stored.is_err() {
@@ -163,7 +179,8 @@ impl Requester {
         if length == at.rest_of_piece(parameters, &work) {
             self.fetches = self.fetches.saturating_sub(1);
         }
-        self.acked = at.after(parameters, &work, length);
+        let after = at.after(parameters, &work, length);
+        self.acked = self.walk(parameters, host, after, after.psn);
         self.catch_up(at.psn, now);
     }
 
@@ -260,18 +277,8 @@ impl Requester {
             // Only asking again brings back a lost answer.
             return self.go_back(true);
         }
-        let newest = walk(parameters, host, self.acked, self.next.psn - 1);
+        let newest = self.walk(parameters, host, self.acked, self.next.psn - 1);
         self.probes = [Some(self.acked), Some(newest).filter(|newest| newest.psn != self.acked.psn)];
         self.retry.on_retransmit();
     }
-}
-
-/// The position of `to`, or of the first READ or atomic before it: only its own answer gets past one.
-#[inline]
-fn walk(parameters: &Parameters, host: &mut impl Queues, mut at: Cursor, to: Psn) -> Cursor {
-    while at.psn != to {
-        let Some(work) = host.work(at.index).filter(|work| !work.op.fetches()) else { break };
-        at = at.after(parameters, &work, at.length_of(parameters, &work, to.since(at.psn)));
-    }
-    at
 }

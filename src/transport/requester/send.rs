@@ -64,7 +64,13 @@ impl Requester {
             if in_flight >= window || fenced || common.pacer.ready_at() > now {
                 break;
             }
-            let fetches = work.op.fetches();
+            if work.op.is_local() {
+                if self.pass_local(common, host, &work) {
+                    continue;
+                }
+                break;
+            }
+            let fetches = work.op.needs_response();
             if fetches && self.fetches >= parameters.initiator_depth {
                 if parameters.initiator_depth == 0 {
                     self.refuse(common, Status::LOCAL_OPERATION);
@@ -132,7 +138,7 @@ impl Requester {
 
     /// Fails the next request, but only once the earlier ones have completed as they deserve.
     #[cold]
-    fn refuse(&mut self, common: &mut Common, status: Status) {
+    pub(super) fn refuse(&mut self, common: &mut Common, status: Status) {
         if self.acked.index == self.next.index {
             self.fail(common, self.next.index, status);
         }
@@ -167,6 +173,12 @@ impl Requester {
             let Some(work) = host.work(self.next.index).filter(|_| common.pacer.ready_at() <= now) else {
                 return Blocked::Idle;
             };
+            if work.op.is_local() {
+                if self.pass_local(common, host, &work) {
+                    continue;
+                }
+                return Blocked::Idle;
+            }
             let (headers, source, after) =
                 packet(&common.parameters, &work, self.next, common.parameters.mtu);
             match common.send(host, &headers, source, now) {
@@ -186,6 +198,7 @@ impl Requester {
 #[inline(always)]
 fn packet(parameters: &Parameters, work: &Work, at: Cursor, limit: u32) -> (Headers, Source, Cursor) {
     let mut reth = Reth { address: work.remote_address, rkey: work.remote_key, length: work.length };
+    let (mut immediate, mut operand) = (work.immediate, work.operand);
     let (opcode, length, source) = match work.op {
         Op::READ => {
             reth.address = reth.address.wrapping_add(at.offset.into());
@@ -194,11 +207,18 @@ fn packet(parameters: &Parameters, work: &Work, at: Cursor, limit: u32) -> (Head
         }
         Op::COMPARE_SWAP => (Opcode::COMPARE_SWAP, work.length, Source::Nothing),
         Op::FETCH_ADD => (Opcode::FETCH_ADD, work.length, Source::Nothing),
+        Op::ATOMIC_WRITE => {
+            (reth.length, operand) = (8, u64::from_be_bytes(work.operand.to_ne_bytes()));
+            (Opcode::ATOMIC_WRITE, 0, Source::Nothing)
+        }
         op => {
             let length = (work.length - at.offset).min(limit);
             let position = Position::new(at.offset == 0, at.offset + length == work.length);
             let opcode = if op.is_send() { Opcode::send } else { Opcode::write };
-            let opcode = opcode(parameters.service(), position, op.has_immediate());
+            let mut opcode = opcode(parameters.service(), position, op.has_immediate());
+            if op == Op::SEND_WITH_INVALIDATE {
+                (opcode, immediate) = (Some(Opcode::send_with_invalidate(position)), work.remote_key);
+            }
             let source = Source::Work { index: at.index, offset: at.offset, length };
             (opcode.expect("posting checks the operation against the service"), length, source)
         }
@@ -215,7 +235,7 @@ fn packet(parameters: &Parameters, work: &Work, at: Cursor, limit: u32) -> (Head
         parameters.qkey
     };
     headers.deth = Deth { qkey, source_qp: parameters.qpn };
-    (headers.reth, headers.immediate) = (reth, work.immediate);
-    (headers.atomic, headers.compare) = (work.operand, work.compare);
+    (headers.reth, headers.immediate) = (reth, immediate);
+    (headers.atomic, headers.compare) = (operand, work.compare);
     (headers, source, after)
 }

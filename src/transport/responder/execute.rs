@@ -82,7 +82,7 @@ impl Executor {
         let position = opcode.position();
         let fits = parameters.packets_in(length) == arrival.packets
             && (position.ends() || length == arrival.packets * parameters.mtu);
-        if !fits || opcode.has_invalidate() {
+        if !fits {
             return Err(Refusal::Invalid);
         }
         match (opcode.operation(), position.starts(), self.message) {
@@ -124,6 +124,12 @@ impl Executor {
         if is_datagram && host.store_grh().is_err() || host.store_payload(Sink::Receive { offset }).is_err() {
             self.end_receive(host, failed(parameters, receive, Status::LOCAL_PROTECTION), true);
             return Err(Refusal::BadReceive);
+        }
+        if arrival.headers.bth.opcode.has_invalidate()
+            && host.invalidate(arrival.headers.immediate, true).is_err()
+        {
+            self.end_receive(host, failed(parameters, receive, Status::WINDOW), true);
+            return Err(Refusal::Access);
         }
         if arrival.headers.bth.opcode.position().ends() {
             let mut completion =
@@ -182,13 +188,18 @@ impl Executor {
             authorise(parameters, host, range, Access::REMOTE_READ)?;
             return Ok(Content::Read(*range));
         }
+        if operation == Operation::AtomicWrite {
+            return write_word(parameters, host, headers);
+        }
         authorise(parameters, host, range, Access::REMOTE_ATOMIC)?;
         let update = |old: u64| match operation {
             Operation::FetchAdd => Some(old.wrapping_add(headers.atomic)),
             _ => (old == headers.compare).then_some(headers.atomic),
         };
         // With the access allowed, only a misaligned word is left to go wrong.
-        host.update_word(range, update).map(Content::Atomic).map_err(|_| Refusal::Invalid)
+        host.update_word(range, Access::REMOTE_ATOMIC, update)
+            .map(Content::Atomic)
+            .map_err(|_| Refusal::Invalid)
     }
 
     /// Tells the receive that a refused WRITE with immediate data was meant for.
@@ -240,6 +251,21 @@ impl Executor {
     }
 }
 
+/// Carries out an ATOMIC WRITE, which is answered like a READ of no bytes.
+fn write_word(
+    parameters: &Parameters,
+    host: &mut impl Inbound,
+    headers: &Headers,
+) -> Result<Content, Refusal> {
+    let (range, value) = (&headers.reth, u64::from_ne_bytes(headers.atomic.to_be_bytes()));
+    if range.length != 8 || !range.address.is_multiple_of(8) {
+        return Err(Refusal::Invalid);
+    }
+    authorise(parameters, host, range, Access::REMOTE_WRITE)?;
+    host.update_word(range, Access::REMOTE_WRITE, |_| Some(value)).map_err(|_| Refusal::Invalid)?;
+    Ok(Content::Read(Reth::default()))
+}
+
 #[inline(always)]
 fn arrived(
     parameters: &Parameters,
@@ -248,11 +274,9 @@ fn arrived(
     kind: CompletionKind,
     length: u32,
 ) -> Completion {
-    let flags = if headers.bth.opcode.has_immediate() {
-        CompletionFlags::IMMEDIATE
-    } else {
-        CompletionFlags::empty()
-    };
+    let mut flags = CompletionFlags::empty();
+    flags.set(CompletionFlags::IMMEDIATE, headers.bth.opcode.has_immediate());
+    flags.set(CompletionFlags::INVALIDATED, headers.bth.opcode.has_invalidate());
     let (qpn, source_qpn) = (parameters.qpn, parameters.remote_qpn);
     Completion {
         id: receive.id,

@@ -180,6 +180,7 @@ impl Responder {
                 common.counters.dropped_access += u64::from(!allowed);
                 allowed.then_some(Content::Read(range))
             }
+            Operation::AtomicWrite => Some(Content::Read(Default::default())),
             Operation::CompareSwap | Operation::FetchAdd => self.answers.result_of(psn).map(Content::Atomic),
             _ => {
                 if !matches!(self.owed, Owed::Nak(_)) {

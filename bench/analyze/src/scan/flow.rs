@@ -323,6 +323,7 @@ fn operation_name(opcode: Opcode) -> &'static str {
         Operation::ReadResponse => "read_response",
         Operation::CompareSwap => "compare_swap",
         Operation::FetchAdd => "fetch_add",
+        Operation::AtomicWrite => "atomic_write",
         Operation::AtomicAcknowledge => "atomic_response",
         Operation::Acknowledge => "ack",
         _ => "other",
