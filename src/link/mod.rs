@@ -8,6 +8,8 @@ mod control;
 #[cfg(feature = "std")]
 mod erased;
 #[cfg(feature = "std")]
+pub(crate) mod faults;
+#[cfg(feature = "std")]
 pub(crate) mod shm;
 #[cfg(feature = "std")]
 pub(crate) mod tap;

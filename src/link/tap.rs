@@ -4,8 +4,8 @@
 //! whole however the program ends.
 //!
 //! Links do not show their network headers, so each packet gets those of plain RoCEv2 and the ICRC that goes with
-//! them. The destination port is always 4791, by which other programs recognise RoCE. A channel's datagrams keep
-//! their own check.
+//! them. Their destination port is 4791, by which other programs recognise RoCE. A channel's datagrams keep their
+//! check, and their port, which tells the devices on one address apart.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Write};
@@ -158,7 +158,11 @@ impl Recorder {
         if self.pending.len() + MAX_FRAMING + packet.len() > self.pending.capacity() {
             self.write();
         }
-        let destination = SocketAddr::new(destination.ip(), ROCE_PORT);
+        let mut opcode = [0];
+        packet.part(0, packet.len().min(1)).copy_to(&mut opcode[..packet.len().min(1)]);
+        let is_datagram = opcode == [DATAGRAM];
+        let destination =
+            if is_datagram { destination } else { SocketAddr::new(destination.ip(), ROCE_PORT) };
         let (headers, headers_len) =
             ip::headers(origin.source, destination, origin.traffic_class, origin.hop_limit, packet.len());
         let headers = &headers[..headers_len];
@@ -172,7 +176,7 @@ impl Recorder {
         let start = self.pending.len();
         self.pending.resize(start + packet.len(), 0);
         packet.copy_to(&mut self.pending[start..]);
-        let has_icrc = packet.len() >= BTH_LEN + ICRC_LEN && self.pending[start] != DATAGRAM;
+        let has_icrc = packet.len() >= BTH_LEN + ICRC_LEN && !is_datagram;
         if let Some(seed) = Seed::of_headers(headers).filter(|_| has_icrc) {
             icrc::seal(seed, &mut self.pending[start..]);
         }

@@ -2,6 +2,7 @@
 
 mod allocations;
 mod extremes;
+mod faults;
 mod heap;
 mod rig;
 mod scale;

@@ -38,29 +38,34 @@ pub fn kinds(remarks: &Value) -> Vec<&str> {
     remarks.as_array().unwrap().iter().map(|remark| remark["kind"].as_str().unwrap()).collect()
 }
 
-/// Packets by opcode as tshark counts them, in the form of `rdma.opcodes`. It must find none malformed.
-pub fn tshark_opcodes(file: &[u8]) -> Value {
+/// Each field's values in a whole capture, by tshark with our dissector. Nothing may be malformed or raise an error.
+pub fn dissect<const N: usize>(file: &[u8], fields: [&str; N]) -> [Vec<String>; N] {
+    let script = concat!("lua_script:", env!("CARGO_MANIFEST_DIR"), "/../packaging/adverb.lua");
     let mut tshark = Command::new("tshark");
-    tshark.args([
-        "-nr",
-        "-",
-        "-Y",
-        "infiniband",
-        "-T",
-        "fields",
-        "-e",
-        "infiniband.bth.opcode",
-        "-e",
-        "_ws.malformed",
-    ]);
-    // It would take some of the test patterns in payloads for this protocol.
-    let output = feed(tshark.args(["--disable-protocol", "rpcordma"]), file);
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let mut opcodes = Value::Object(Default::default());
+    // It would take some of the test patterns in payloads for RPC.
+    tshark.args(["-nr", "-", "-X", script, "--disable-protocol", "rpcordma", "-T", "fields"]);
+    tshark.args(["_ws.lua.error", "_ws.malformed"].iter().chain(&fields).flat_map(|field| ["-e", field]));
+    // An installed copy of the dissector would clash with this one.
+    let output = feed(tshark.env("HOME", "/nonexistent"), file);
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && !errors.contains("Lua"), "{errors}");
+    let mut values = [(); N].map(|()| Vec::new());
     for line in String::from_utf8(output.stdout).unwrap().lines() {
-        let (opcode, malformed) = line.split_once('\t').unwrap();
-        assert_eq!(malformed, "");
-        opcodes[opcode] = (opcodes[opcode].as_u64().unwrap_or(0) + 1).into();
+        let columns = line.strip_prefix("\t\t").unwrap_or_else(|| panic!("{line}")).split('\t');
+        for (values, column) in values.iter_mut().zip(columns) {
+            values.extend(column.split(',').filter(|value| !value.is_empty()).map(String::from));
+        }
+    }
+    values
+}
+
+/// Packets by opcode as tshark counts them, in the form of `rdma.opcodes`.
+pub fn tshark_opcodes(file: &[u8]) -> Value {
+    let [roce, channel] = dissect(file, ["infiniband.bth.opcode", "adverb.opcode"]);
+    let decimal = channel.iter().map(|hex| u8::from_str_radix(&hex[2..], 16).unwrap().to_string());
+    let mut opcodes = Value::Object(Default::default());
+    for opcode in roce.into_iter().chain(decimal) {
+        opcodes[&opcode] = (opcodes[&opcode].as_u64().unwrap_or(0) + 1).into();
     }
     opcodes
 }

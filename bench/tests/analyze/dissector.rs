@@ -1,33 +1,10 @@
 //! The Wireshark dissector, run by tshark.
 
-use std::process::Command;
-
 use test_support::has_program;
 
 use crate::channel::{SIZES, batch, mixed};
-use crate::command::feed;
+use crate::command::dissect;
 use crate::files::{Form, PLAIN, pcap, stored, timed};
-
-/// Each field's values in a whole capture. The dissector must raise no error.
-pub fn dissect<const N: usize>(file: &[u8], fields: [&str; N]) -> [Vec<String>; N] {
-    let script = concat!("lua_script:", env!("CARGO_MANIFEST_DIR"), "/../packaging/adverb.lua");
-    let mut tshark = Command::new("tshark");
-    tshark.args(["-nr", "-", "-X", script, "-T", "fields", "-e", "_ws.lua.error"]);
-    // An installed copy would clash with this one.
-    tshark.env("HOME", "/nonexistent").args(fields.iter().flat_map(|field| ["-e", field]));
-    let output = feed(&mut tshark, file);
-    let errors = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && !errors.contains("Lua"), "{errors}");
-    let mut values = [(); N].map(|()| Vec::new());
-    for line in String::from_utf8(output.stdout).unwrap().lines() {
-        let mut columns = line.split('\t');
-        assert_eq!(columns.next(), Some(""), "{line}");
-        for (values, column) in values.iter_mut().zip(columns) {
-            values.extend(column.split(',').filter(|value| !value.is_empty()).map(String::from));
-        }
-    }
-    values
-}
 
 #[test]
 fn it_shows_each_frame_once_in_datagrams_in_batches_and_out_of_order() {

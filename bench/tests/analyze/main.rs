@@ -10,6 +10,7 @@ mod forms;
 mod iwarp;
 mod kernel;
 mod limits;
+mod live;
 mod mirrors;
 mod network;
 mod tap;

@@ -254,3 +254,11 @@ fn manual_pages_and_completions_cover_the_public_commands() {
         assert!(read(script).contains("compare-swap") && !read(script).contains("study-partner"), "{script}");
     }
 }
+
+#[test]
+fn every_byte_verifies_under_faults_and_the_result_names_them() {
+    let device = format!("{},drop=3,reorder=3,seed=1", udp());
+    let result = &measure("bw", &device, "--verify -s 64-8K -n 2000")["results"][0];
+    assert_eq!(result["faults"], "drop=3,reorder=3,seed=1");
+    assert!(result["client"]["counters"]["retransmissions"].as_u64() > Some(0), "{result}");
+}

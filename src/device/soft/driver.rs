@@ -150,6 +150,7 @@ impl Driver {
             }
         }
         engine.finish_closing();
+        engine.link.drain();
         self.leave(engine);
     }
 

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use crate::error::{Error, Result};
+use crate::link::faults::{self, Faults};
 use crate::link::tap::Tap;
 use crate::link::{Arrived, Batch, Lane, Link, Opened, Origin, Route, shm, udp, xdp};
 use crate::options::DeviceName;
@@ -10,6 +11,7 @@ use crate::types::Counters;
 
 #[expect(clippy::large_enum_variant, reason = "a device has one, and a box would lengthen the data path")]
 pub enum AnyLink {
+    Faults(Faults),
     Tap(Tap),
     Udp(udp::Udp),
     Shm(shm::Shm),
@@ -20,12 +22,22 @@ pub enum AnyLink {
 macro_rules! with_link {
     ($any:expr, |$link:ident| $body:expr) => {
         match $any {
+            AnyLink::Faults($link) => $body,
             AnyLink::Tap($link) => $body,
             AnyLink::Udp($link) => $body,
             AnyLink::Shm($link) => $body,
             AnyLink::Xdp($link) => $body,
         }
     };
+}
+
+impl AnyLink {
+    /// Before closing, waits for the packets that are being delayed on purpose.
+    pub fn drain(&mut self) {
+        if let Self::Faults(link) = self {
+            link.drain();
+        }
+    }
 }
 
 impl Link for AnyLink {
@@ -91,4 +103,10 @@ pub fn tap(mut link: AnyLink, local: SocketAddr, path: Option<String>) -> Result
     let Some(path) = path else { return Ok(link) };
     link.report_hop_limits();
     with_link!(link, |link| Tap::open(link, local, &path)).map(AnyLink::Tap)
+}
+
+/// Puts faults in front of the link, if any are asked for. A tap within records what really leaves.
+pub fn with_faults(link: AnyLink, settings: Option<faults::Settings>) -> AnyLink {
+    let Some(settings) = settings else { return link };
+    AnyLink::Faults(Faults::new(link, settings))
 }

@@ -12,7 +12,7 @@ use super::progress::{self, ProgressThread};
 use crate::device::signal::Signal;
 use crate::engine::{Path, Resources, Settings, numbering};
 use crate::error::{Error, Result};
-use crate::link::{Control, Opened, Properties};
+use crate::link::{Control, Opened, Properties, faults};
 use crate::memory::MAX_REGIONS;
 use crate::options::DeviceName;
 use crate::time::Interval;
@@ -62,11 +62,13 @@ impl Shared {
         let patience = name.options.number("patience", 0.1..=1e9)?.unwrap_or(DEFAULT_PATIENCE);
         let patience = Interval::from(std::time::Duration::from_secs_f64(patience));
         let settings = progress::Settings::take(&mut name.options)?;
-        let Opened { link, control, properties } = links::open(&mut name, traffic_class)?;
+        let Opened { link, control, mut properties } = links::open(&mut name, traffic_class)?;
         let is_name = |text: &str| (!text.is_empty()).then(|| text.to_owned());
         let capture = name.options.take_with("pcap", "a file name", is_name)?;
+        let faults = faults::Settings::take(&mut name.options)?;
         name.options.finish()?;
-        let link = links::tap(link, properties.local, capture)?;
+        let link = links::with_faults(links::tap(link, properties.local, capture)?, faults);
+        properties.description.extend(faults.map(|faults| format!(", with faults on purpose ({faults})")));
 
         let capacity = InFlight { packets: properties.capacity.packets, bytes: properties.capacity.bytes };
         let (control, event_signal) = (Arc::<dyn Control>::from(control), Arc::new(Signal::new()?));
