@@ -168,17 +168,31 @@ fn paced_probes_start_on_schedule_beside_a_load() {
 
 #[test]
 fn the_table_says_round_trip_and_the_capture_holds_the_probes() {
-    let (file, device) = (tempfile::NamedTempFile::new().unwrap(), udp() + ",wire=roce");
-    let path = file.path().display();
-    let server = Server::start(&format!("lat -d {device}"));
-    let client = Ending::of(server.client(&format!("lat -d {device} -n 25 -e --warmup 0 -H --pcap {path}")));
-    assert_eq!((client.status, server.end().status), (Some(0), Some(0)), "{client:?}");
-    for words in ["µs round trip", "█", "CLOCK_MONOTONIC", "Server counters: "] {
-        assert!(client.output.contains(words), "{words:?} is not in {}", client.output);
+    for wire in ["auto", "roce"] {
+        let (file, device) = (tempfile::NamedTempFile::new().unwrap(), format!("{},wire={wire}", udp()));
+        let path = file.path().display();
+        let server = Server::start(&format!("lat -d {device}"));
+        let client =
+            Ending::of(server.client(&format!("lat -d {device} -n 25 -e --warmup 0 -H --pcap {path}")));
+        assert_eq!((client.status, server.end().status), (Some(0), Some(0)), "{client:?}");
+        for words in ["µs round trip", "█", "CLOCK_MONOTONIC", "Server counters: "] {
+            assert!(client.output.contains(words), "{words:?} is not in {}", client.output);
+        }
+        let capture = Ending::of(adverb(&format!("analyze {path} --json"))).document();
+        assert_eq!((sends(&capture), &capture["warnings"]), (50, &json!([])), "wire={wire}");
     }
-    let rdma = &Ending::of(adverb(&format!("analyze {path} --json"))).document()["rdma"];
-    const SEND_ONLY: &str = "4";
-    assert_eq!(number(&rdma["opcodes"][SEND_ONLY]) - number(&rdma["retransmitted"]), 50.0);
+}
+
+#[test]
+fn a_result_says_which_faults_either_side_caused() {
+    let device = udp();
+    let server = Server::start(&format!("bw -d {device},delay_us=10"));
+    let mut client = server.client("bw --json -s 1000 -n 50 --warmup 0");
+    client.env("ADVERB_DEVICE", format!("{device},drop=1,seed=7"));
+    let (document, faults) = (Ending::of(client).document(), "client drop=1,seed=7, server delay_us=10");
+    assert_eq!(document["results"][0]["faults"], faults);
+    assert!(document["notes"][0].as_str().unwrap().contains(faults));
+    assert!(server.end().output.contains(&format!("with faults on purpose: {faults}")));
 }
 
 #[test]
