@@ -93,6 +93,9 @@ pub mod raw;
 #[cfg(feature = "std")]
 mod safe;
 #[cfg(feature = "std")]
+#[doc(hidden)]
+pub mod status;
+#[cfg(feature = "std")]
 mod threads;
 #[cfg(feature = "std")]
 pub mod xsk;

@@ -9,6 +9,7 @@ mod lat;
 mod report;
 mod run;
 mod targets;
+mod top;
 mod xskrtt;
 
 use std::process::ExitCode;
@@ -61,6 +62,7 @@ subcommands! {
     // The host, and other programs
     Info => info,
     Run => run,
+    Top => top,
 
     // For our own scripts and processes
     #[command(hide = true)] Targets => targets,

@@ -23,6 +23,7 @@ mod peers;
 mod resources;
 mod schedule;
 mod slots;
+mod status;
 mod wheel;
 
 use core::net::SocketAddr;
@@ -34,6 +35,7 @@ pub use pair::{Path, QueueEnds, ReceiveSource};
 pub use resources::{Arming, Completions, Notify, Receives, Resources};
 pub use schedule::Scheduler;
 pub use slots::{PostedReceive, PostedSend, SGE_LEN, write_list};
+pub use status::{PairStatus, Wait};
 
 use crate::link::{Arrived, Link};
 use crate::queue::{ReadySet, Served};

@@ -5,8 +5,8 @@ use core::ops::{Add, Sub};
 use super::host::{Outbound, Source, Unsent};
 use super::pacer::Pacer;
 use crate::time::Instant;
-use crate::types::{Access, Counters, QpState, QpType};
-use crate::wire::{Headers, Service};
+use crate::types::{Access, Counters, QpState, QpType, Status};
+use crate::wire::{Headers, Nak, Service};
 
 /// Bytes in the longest message. At the smallest MTU that is a quarter of the PSN space.
 pub const MAX_MESSAGE: u32 = 1 << 30;
@@ -108,11 +108,31 @@ pub enum Blocked {
     Link,
 }
 
+/// Why a queue pair went to Error by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    Request(Status),
+    /// It refused a request of its peer's.
+    Refusal(Nak),
+}
+
+/// Why the oldest request has not ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holdup {
+    Unsent,
+    Unanswered,
+    /// The peer has no receive.
+    NoReceive,
+    /// The peer's queue pair takes no requests.
+    Ignored,
+}
+
 /// What both halves use.
 #[derive(Debug)]
 pub(super) struct Common {
     pub parameters: Parameters,
     pub state: QpState,
+    pub failure: Option<Failure>,
     pub counters: Counters,
     pub pacer: Pacer,
     /// Its packets travel as frames in a channel, so it needs neither window nor retransmission timer.

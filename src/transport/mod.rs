@@ -15,5 +15,5 @@ mod responder;
 mod retry;
 mod window;
 
-pub use common::{Arrival, Blocked, InFlight, MAX_MESSAGE, MAX_READ_DEPTH, Parameters};
+pub use common::{Arrival, Blocked, Failure, Holdup, InFlight, MAX_MESSAGE, MAX_READ_DEPTH, Parameters};
 pub use queue_pair::QueuePair;

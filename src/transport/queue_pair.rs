@@ -1,6 +1,6 @@
 //! One queue pair's transport: its state, and the routing of packets and time to its two halves.
 
-use super::common::{Arrival, Blocked, Common, InFlight, Parameters};
+use super::common::{Arrival, Blocked, Common, Failure, Holdup, InFlight, Parameters};
 use super::host::{Inbound, Outbound, Queues, Source};
 use super::pacer::{CNP_INTERVAL, Ceiling, Pacer};
 use super::requester::Requester;
@@ -42,6 +42,7 @@ impl QueuePair {
             common: Common {
                 parameters,
                 state: QpState::Reset,
+                failure: None,
                 counters: Counters::default(),
                 pacer: Pacer::new(ceiling),
                 framed: false,
@@ -79,6 +80,30 @@ impl QueuePair {
     /// The rate in bytes per nanosecond that congestion notifications have left it, while they limit it.
     pub fn congested_rate(&self) -> Option<f32> {
         self.common.pacer.congested_rate()
+    }
+
+    pub fn failure(&self) -> Option<Failure> {
+        self.common.failure
+    }
+
+    /// What a request in the send queue is waiting for, if it is ReadyToSend.
+    pub fn holdup(&self) -> Option<Holdup> {
+        (self.common.state == QpState::ReadyToSend).then(|| self.requester.holdup())
+    }
+
+    /// Whether the peer is held up by a message that found no receive.
+    pub fn has_refused_message(&self) -> bool {
+        self.common.counters.rnr_naks_sent > 0 && self.responder.is_skipping()
+    }
+
+    /// As its own timer measured it, which is zero before the first answer.
+    pub fn round_trip(&self) -> Interval {
+        self.requester.round_trip()
+    }
+
+    /// Changes whenever a request in either direction gets further.
+    pub fn progress(&self) -> u32 {
+        self.requester.acknowledged().get().wrapping_add(self.responder.expected().get())
     }
 
     /// Moves to Init.

@@ -1,6 +1,6 @@
 //! When a requester gives up on silence: quick probes first, then InfiniBand's timeouts and retry counts.
 
-use super::Parameters;
+use super::{Holdup, Parameters};
 use crate::time::{Instant, Interval};
 use crate::wire::Psn;
 
@@ -38,7 +38,7 @@ pub struct Retry {
     backoff: u8,
     timeouts: u8,
     refusals: u8,
-    smoothed_rtt: Interval,
+    pub smoothed_rtt: Interval,
     /// Since when the peer has said that its queue pair takes no requests.
     ignored_since: Option<Instant>,
     /// The packet whose round trip is being measured, and when it left.
@@ -114,6 +114,12 @@ impl Retry {
         let resume = now + rnr_delay(timer_code).max(backoff);
         (self.silent_since, self.active_at, self.probes, self.timeouts) = (resume, resume, 0, 0);
         Some(resume)
+    }
+
+    /// How the peer has turned the oldest request away, if it has.
+    pub fn rebuff(&self) -> Option<Holdup> {
+        let has_no_receive = self.refusals > 0 && self.timeouts == 0;
+        self.ignored_since.map(|_| Holdup::Ignored).or(has_no_receive.then_some(Holdup::NoReceive))
     }
 
     /// When the present silence next calls for something.

@@ -182,8 +182,10 @@ fn flow_facts(flow: &Flow) -> Facts {
     let spread = |values: &Option<Spread>, unit: fn(u64) -> String| match values {
         None => String::new(),
         Some(values) if values.min == values.max => unit(values.min),
-        Some(Spread { min, p50, p99, max, .. }) => {
-            format!("median {}, p99 {}, from {} to {}", unit(*p50), unit(*p99), unit(*min), unit(*max))
+        Some(Spread { count, min, p50, p99, max, .. }) => {
+            // It takes 100 values for one to lie beyond the 99th percentile.
+            let p99 = if *count >= 100 { format!("p99 {}", unit(*p99)) } else { String::new() };
+            join([format!("median {}", unit(*p50)), p99, format!("from {} to {}", unit(*min), unit(*max))])
         }
     };
     let goodput = flow.goodput_gbit_per_s.map(|rate| {

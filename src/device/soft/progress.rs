@@ -13,6 +13,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::driver::Driver;
+use super::reporter::Reporter;
 use super::watchdog::Watchdog;
 use crate::clock;
 use crate::error::{Error, Result};
@@ -30,6 +31,8 @@ const DEFAULT_TICK: u64 = 1_000_000;
 const DEFAULT_LONGEST_STRIDE: u64 = 4_000_000;
 /// How long to keep away after finding the lock taken.
 const BACK_OFF: u64 = 50_000;
+/// How often to look for `adverb top` while traffic leaves no time to sleep: well within its quarter of a second.
+const REPORT_INTERVAL: u64 = 50_000_000;
 
 pub struct Settings {
     pub watchdog: Arc<Watchdog>,
@@ -62,13 +65,19 @@ pub struct ProgressThread {
 }
 
 impl ProgressThread {
-    pub fn start(settings: Settings, driver: Arc<Driver>, control: Arc<dyn Control>) -> Result<Self> {
+    pub fn start(
+        settings: Settings,
+        driver: Arc<Driver>,
+        control: Arc<dyn Control>,
+        reporter: Arc<Reporter>,
+    ) -> Result<Self> {
         let orders = Arc::new(Orders::default());
         let stand_in = StandIn {
             tick: settings.watchdog.tick,
             watchdog: settings.watchdog,
             driver: driver.clone(),
             control,
+            reporter,
             orders: orders.clone(),
         };
         // Waiting on a channel would leave an allocation in the caller's thread, which valgrind reports as a leak.
@@ -118,6 +127,7 @@ struct StandIn {
     watchdog: Arc<Watchdog>,
     driver: Arc<Driver>,
     control: Arc<dyn Control>,
+    reporter: Arc<Reporter>,
     orders: Arc<Orders>,
 }
 
@@ -159,7 +169,7 @@ impl StandIn {
     /// Runs the engine until the program turns out to be polling. That is looked at once every `stay`.
     fn serve(&self, stay: u64, wakeups: &[BorrowedFd<'_>]) {
         let mut now = clock::now();
-        let (mut review_at, mut busy_at) = (now + stay, now);
+        let (mut review_at, mut busy_at, mut report_at) = (now + stay, now, now + REPORT_INTERVAL);
         while !self.must_stop() {
             if now >= review_at {
                 if now < self.watchdog.polled_at() + self.tick && !self.has_sleepers() {
@@ -175,7 +185,13 @@ impl StandIn {
                     self.sleep(BACK_OFF.min(self.tick), &[]);
                     true
                 }
-                Some(round) if round.deadline.as_nanos() <= now => round.received,
+                Some(round) if round.deadline.as_nanos() <= now => {
+                    if now >= report_at {
+                        self.reporter.answer(&self.driver);
+                        report_at = now + REPORT_INTERVAL;
+                    }
+                    round.received
+                }
                 Some(round) => {
                     let wake_at = round.deadline.as_nanos().min(if parks { NEVER } else { now + self.tick });
                     self.sleep(if wake_at == NEVER { NEVER } else { wake_at - now }, wakeups)
@@ -190,16 +206,19 @@ impl StandIn {
 
     /// Sleeps for `time`, and returns true if the alarm or one of up to three `others` cut that short.
     fn sleep(&self, time: u64, others: &[BorrowedFd<'_>]) -> bool {
-        let alarm = self.driver.alarm.as_fd();
-        let mut watched = [None, others.first(), others.get(1), others.get(2)]
+        let (alarm, requests) = (self.driver.alarm.as_fd(), self.reporter.requests());
+        let mut watched = [None, requests.as_ref(), others.first(), others.get(1), others.get(2)]
             .map(|fd| PollFd::from_borrowed_fd(*fd.unwrap_or(&alarm), PollFlags::IN));
         let timeout = Timespec::try_from(Duration::from_nanos(time)).ok().filter(|_| time != NEVER);
-        let Ok(ready) = poll(&mut watched[..1 + others.len()], timeout.as_ref()) else {
+        let Ok(ready) = poll(&mut watched[..2 + others.len()], timeout.as_ref()) else {
             thread::sleep(Duration::from_nanos(BACK_OFF));
             return true;
         };
         if !watched[0].revents().is_empty() {
             self.driver.alarm.take();
+        }
+        if !watched[1].revents().is_empty() {
+            self.reporter.answer(&self.driver);
         }
         ready > 0
     }

@@ -9,6 +9,7 @@ use super::driver::{Driver, Engine, System};
 use super::exit::Closer;
 use super::links;
 use super::progress::{self, ProgressThread};
+use super::reporter::Reporter;
 use crate::device::signal::Signal;
 use crate::engine::{Path, Resources, Settings, numbering};
 use crate::error::{Error, Result};
@@ -44,6 +45,7 @@ pub struct Shared {
     pub progress: Option<ProgressThread>,
     /// After the progress thread, which would compete with it.
     _closer: Closer,
+    _reporter: Arc<Reporter>,
     control: Arc<dyn Control>,
     traffic_class: u8,
     secret: RandomState,
@@ -80,13 +82,18 @@ impl Shared {
         );
         let driver =
             Arc::new(Driver::new(engine, settings.as_ref().map(|settings| settings.watchdog.clone()))?);
+        let reporter =
+            Arc::new(Reporter::new(&properties, faults.map(|faults| faults.to_string()), settings.is_some()));
         let progress = settings
-            .map(|settings| ProgressThread::start(settings, driver.clone(), control.clone()))
+            .map(|settings| {
+                ProgressThread::start(settings, driver.clone(), control.clone(), reporter.clone())
+            })
             .transpose()?;
         Ok(Self {
             info: describe(properties, mtu_cap),
             capacity,
             _closer: Closer::new(driver.clone()),
+            _reporter: reporter,
             driver,
             event_signal,
             progress,

@@ -11,11 +11,11 @@ mod send;
 use cursor::Cursor;
 
 use super::Parameters;
-use super::common::{Common, InFlight};
+use super::common::{Common, Failure, Holdup, InFlight};
 use super::host::{Queues, Work};
 use super::retry::Retry;
 use super::window::Window;
-use crate::time::Instant;
+use crate::time::{Instant, Interval};
 use crate::types::{Completion, CompletionKind, Op, QpState, SendFlags, Status};
 use crate::wire::Psn;
 
@@ -80,9 +80,22 @@ impl Requester {
         self.next.since(&self.acked)
     }
 
+    pub fn acknowledged(&self) -> Psn {
+        self.acked.psn
+    }
+
+    pub fn round_trip(&self) -> Interval {
+        self.retry.smoothed_rtt
+    }
+
+    pub fn holdup(&self) -> Holdup {
+        self.retry.rebuff().unwrap_or(if self.awaits_answer() { Holdup::Unanswered } else { Holdup::Unsent })
+    }
+
     #[cold]
     fn fail(&mut self, common: &mut Common, index: u32, status: Status) {
         self.failure = Some((index, status));
+        common.failure.get_or_insert(Failure::Request(status));
         common.state = QpState::Error;
     }
 

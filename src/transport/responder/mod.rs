@@ -6,7 +6,7 @@ mod execute;
 use answers::{Answers, Content};
 use execute::{Executor, Refusal};
 
-use super::common::Common;
+use super::common::{Common, Failure};
 use super::host::{Inbound, Outbound, Queues, Source};
 use super::{Arrival, Blocked, MAX_MESSAGE, Parameters};
 use crate::time::{Instant, Interval};
@@ -138,6 +138,7 @@ impl Responder {
         common.counters.dropped_malformed += u64::from(refusal == Refusal::Invalid);
         (self.owed, self.refused) = (Owed::Nak(Syndrome::Nak(nak)), Some(nak));
         common.state = QpState::Error;
+        common.failure.get_or_insert(Failure::Refusal(nak));
         if let Some(event) = event {
             host.raise(event);
         }
@@ -219,7 +220,10 @@ impl Responder {
             Refusal::NotReady => counters.dropped_no_receive += 1,
             Refusal::Invalid => counters.dropped_malformed += 1,
             Refusal::Access => counters.dropped_access += 1,
-            Refusal::BadReceive => common.state = QpState::Error,
+            Refusal::BadReceive => {
+                (common.state, common.failure) =
+                    (QpState::Error, Some(Failure::Refusal(Nak::RemoteOperation)))
+            }
         }
     }
 
@@ -232,6 +236,15 @@ impl Responder {
     #[inline]
     pub fn delays_ack_of_receive(&self) -> bool {
         self.completed_receive && matches!(self.owed, Owed::AckAt(_))
+    }
+
+    pub fn expected(&self) -> Psn {
+        self.expected
+    }
+
+    /// Whether it has turned packets away since it last took one.
+    pub fn is_skipping(&self) -> bool {
+        self.skipped.is_some()
     }
 
     #[inline]
