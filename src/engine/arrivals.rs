@@ -109,13 +109,20 @@ impl Scheduler {
         };
         let (mut pool, mut frames) = (take(&mut self.channels.pool), 0);
         let congested = origin.traffic_class & ECN_MASK == ECN_MASK;
-        let outcome = channel.receive(&mut pool, batch, congested, now, |frame, stamp, payload| {
-            frames += 1;
-            match frame {
-                Frame::Packets(headers, _) => self.on_frame(key, origin, &headers, stamp, payload, now),
-                Frame::Closed(qpn) => self.on_closed(key, qpn, now),
-            }
-        });
+        let outcome = channel.receive(
+            &mut pool,
+            batch,
+            congested,
+            now,
+            #[inline(always)]
+            |frame, stamp, payload| {
+                frames += 1;
+                match frame {
+                    Frame::Packets(headers, _) => self.on_frame(key, origin, &headers, stamp, payload, now),
+                    Frame::Closed(qpn) => self.on_closed(key, qpn, now),
+                }
+            },
+        );
         self.channels.pool = pool;
         let is_whole = outcome.is_ok() && self.channels.send_bounces(&mut channel);
 

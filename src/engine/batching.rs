@@ -18,6 +18,11 @@ const BATCH_WEIGHT: u32 = 64 * 1024;
 /// A request weighs its bytes and this, so that no more than 32 wait.
 const REQUEST_WEIGHT: u32 = 2048;
 
+/// Small messages may fill a send queue before they fill a batch. They go when they are this share of it, so that
+/// the peer works on some while the program posts the next.
+const QUEUE_SHARE: u32 = 3;
+const FEWEST_IN_SHARE: u32 = 32;
+
 /// What to do about a post.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Posting {
@@ -32,19 +37,25 @@ pub struct PostHistory {
     posts: AtomicU32,
     streaming: AtomicBool,
     waiting_weight: AtomicU32,
+    /// What `posts` was when all of them last went out.
+    sent: AtomicU32,
 }
 
 impl PostHistory {
-    /// Books `requests` new ones, with `bytes` in all. `backlog` tells how many their send queue holds.
+    /// Books `requests` new ones, with `bytes` in all. `backlog` tells how many their send queue of `depth` holds.
     #[inline]
-    pub fn on_post(&self, requests: u32, bytes: u32, backlog: impl FnOnce() -> u32) -> Posting {
+    pub fn on_post(&self, requests: u32, bytes: u32, depth: u32, backlog: impl FnOnce() -> u32) -> Posting {
         let earlier = self.posts.load(Relaxed);
-        self.posts.store(earlier.saturating_add(requests), Relaxed);
+        let posts = earlier.saturating_add(requests);
+        self.posts.store(posts, Relaxed);
         let is_eager = match self.streaming.load(Relaxed) {
             true => earlier == 0 && backlog() < requests + DEEP_BACKLOG,
             false => earlier < EAGER_POSTS,
         };
-        if is_eager {
+        let unsent = posts.wrapping_sub(self.sent.load(Relaxed));
+        if is_eager || unsent >= (depth / QUEUE_SHARE).max(FEWEST_IN_SHARE) {
+            self.sent.store(posts, Relaxed);
+            self.waiting_weight.store(0, Relaxed);
             return Posting::Send(Flush::All);
         }
         let weight =
@@ -59,6 +70,7 @@ impl PostHistory {
         if posts != 0 {
             self.streaming.store(posts >= STREAMING_POSTS, Relaxed);
             self.posts.store(0, Relaxed);
+            self.sent.store(0, Relaxed);
             self.waiting_weight.store(0, Relaxed);
         }
     }

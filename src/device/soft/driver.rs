@@ -68,10 +68,10 @@ impl Driver {
     }
 
     /// Sees to `requests` new requests, with `bytes` in all, in the send queue of the queue pair at `index`.
-    /// `backlog` tells how many that queue holds in all.
+    /// `backlog` tells how many that queue of `depth` holds.
     #[inline]
-    pub fn posted(&self, index: u32, requests: u32, bytes: u32, backlog: impl FnOnce() -> u32) {
-        let posting = self.watchdog.as_ref().map(|_| self.history.on_post(requests, bytes, backlog));
+    pub fn posted(&self, index: u32, requests: u32, bytes: u32, depth: u32, backlog: impl FnOnce() -> u32) {
+        let posting = self.watchdog.as_ref().map(|_| self.history.on_post(requests, bytes, depth, backlog));
         match posting.unwrap_or(Posting::Send(Flush::All)) {
             Posting::Send(flush) => self.send(index, flush),
             Posting::Wait => self.wake_if(self.handover.hold_back(index)),

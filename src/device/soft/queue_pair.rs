@@ -201,9 +201,9 @@ impl QueuePair {
             Ok(())
         });
         if posted > 0 {
-            self.device
-                .driver
-                .posted(self.index(), posted as u32, bytes, || self.config.send_depth - queue.room());
+            self.device.driver.posted(self.index(), posted as u32, bytes, self.config.send_depth, || {
+                self.config.send_depth - queue.room()
+            });
         }
         outcome.map_err(|error| PostError { posted, error })
     }
