@@ -13,6 +13,9 @@ use rustix::net::sockopt;
 use crate::error::{Error, Result};
 use crate::wire::{self, ROCE_PORT};
 
+/// With four entries for the main address, these fill the drop-in's table of 64 GIDs.
+pub const MAX_OTHER_ADDRESSES: usize = 60;
+
 /// One of this host's IP addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LocalAddress {
@@ -86,6 +89,22 @@ impl LocalAddress {
         Self::all()?.into_iter().min_by_key(rank).ok_or_else(|| {
             Error::new(libc::EADDRNOTAVAIL, "this host has no IP address; try `ip link set lo up`")
         })
+    }
+
+    /// The addresses that a device with `addresses=all` has besides this one, in the order of [`Self::all`].
+    ///
+    /// As on a NIC there is no loopback address. A link-local one counts only beside a wider one, which leaves out a
+    /// container host's many ports.
+    pub fn others(&self) -> Result<Vec<Self>> {
+        let (all, mut others) = (Self::all()?, Vec::<Self>::new());
+        for address in &all {
+            let is_wanted = all.iter().any(|other| other.index == address.index && !is_link_local(other.ip));
+            let is_new = others.iter().chain([self]).all(|known| known.ip != address.ip);
+            if is_wanted && is_new && !address.ip.is_loopback() && others.len() < MAX_OTHER_ADDRESSES {
+                others.push(address.clone());
+            }
+        }
+        Ok(others)
     }
 
     /// `ip` and `port` as a socket address, scoped to this interface if `ip` is link-local.

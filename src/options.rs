@@ -86,6 +86,12 @@ impl Options {
         })
     }
 
+    /// Takes `addresses`, and returns whether it is `all`.
+    pub fn all_addresses(&mut self) -> Result<bool> {
+        let parse = |text: &str| ["one", "all"].iter().position(|word| text.eq_ignore_ascii_case(word));
+        Ok(self.take_with("addresses", "one or all", parse)? == Some(1))
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.given.iter().any(|(name, _)| name == key)
     }

@@ -133,7 +133,7 @@ fn entries(port: &Port, name: &str) -> io::Result<Vec<(PathBuf, Entry)>> {
 
 /// InfiniBand's port counters, and all of adverb's as the "hardware" ones.
 fn counters(port: &Port) -> io::Result<Vec<(String, u64)>> {
-    adapter::current_session().inspect(|session| session.reporter.publish());
+    adapter::with_open_session(|session| session.reporter.publish());
     let mut all = Vec::new();
     for (name, value) in Totals::open(&port.info)?.read() {
         let standard = match name {

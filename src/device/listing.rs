@@ -40,7 +40,11 @@ pub fn find_device(name: &str) -> Result<ListedDevice> {
     let DeviceName { kind, target, mut options } = DeviceName::parse(name)?;
     let address = || if target.is_empty() { LocalAddress::main() } else { LocalAddress::find(&target) };
     let mut found = match kind.as_str() {
-        "udp" => on_interface(DeviceKind::Udp, &[address()?]),
+        "udp" => {
+            let main = address()?;
+            let others = if options.all_addresses()? { main.others()? } else { Vec::new() };
+            on_interface(DeviceKind::Udp, &[vec![main], others].concat())
+        }
         "xdp" => on_interface(DeviceKind::Xdp, &[address()?]),
         "shm" => shared_memory(&target),
         _ => return Err(Error::invalid(format!("{name:?} is no udp:, xdp: or shm: device"))),
@@ -88,14 +92,15 @@ fn on_interface(kind: DeviceKind, addresses: &[LocalAddress]) -> ListedDevice {
             format!("sudo ip link set {interface} up"),
         )
     };
-    let obstacle = obstacle
-        .or(mtu.as_ref().err().map(too_small))
-        .or((!first.running && !first.ip.is_loopback()).then(down));
+    let obstacle =
+        obstacle
+            .or(mtu.as_ref().err().map(too_small))
+            .or((!addresses.iter().any(|address| address.running) && !first.ip.is_loopback()).then(down));
     let gids = (0..).zip(addresses).map(|(index, address)| GidEntry {
         index,
         gid: address.ip.into(),
         link_layer: LinkLayer::RoceV2,
-        interface: interface.clone(),
+        interface: address.interface.clone(),
     });
     ListedDevice {
         gids: gids.collect(),

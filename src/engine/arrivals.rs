@@ -33,6 +33,9 @@ impl Scheduler {
                 Some(management) => {
                     management.on_packet(origin.source.ip(), &headers, payload, &mut self.counters)
                 }
+                None if headers.bth.dest_qp == numbering::MULTICAST => {
+                    self.on_multicast(origin, &headers, payload, packet.len(), now)
+                }
                 None => self.counters.dropped_unknown_qp += 1,
             }
             return true;

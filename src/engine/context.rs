@@ -165,14 +165,15 @@ impl<B: Bytes> Inbound for Context<'_, Incoming<'_, B>> {
         self.store(sink, Span::from(&word.to_ne_bytes()[..]))
     }
 
-    fn store_grh(&mut self) -> Result<(), Denied> {
-        let Origin { source, traffic_class, hop_limit, .. } = *self.io.origin;
-        let (headers, length) =
-            ip::headers(source, *self.io.local, traffic_class, hop_limit, self.io.packet_len);
+    fn store_grh(&mut self) -> Result<u8, Denied> {
+        let Origin { source, destination, traffic_class, hop_limit, .. } = *self.io.origin;
+        let local = SocketAddr::new(destination.unwrap_or(self.io.local.ip()), self.io.local.port());
+        let (headers, length) = ip::headers(source, local, traffic_class, hop_limit, self.io.packet_len);
         // An IPv4 header goes in the last 20 bytes, as the RoCEv2 annex says.
         let (mut grh, ip_len) = ([0; GRH_LEN], length - ip::UDP_LEN);
         grh[GRH_LEN - ip_len..].copy_from_slice(&headers[..ip_len]);
-        self.store(Sink::Receive { offset: 0 }, Span::from(&grh[..]))
+        self.store(Sink::Receive { offset: 0 }, Span::from(&grh[..]))?;
+        Ok(if source.is_ipv4() { 2 } else { 1 })
     }
 
     fn update_word(

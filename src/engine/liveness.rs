@@ -119,14 +119,23 @@ impl Scheduler {
 
     pub(super) fn on_hello(&mut self, origin: &Origin, hello: &Hello, host: &mut impl Host, now: Instant) {
         let address = SocketAddr::new(origin.source.ip(), hello.port);
-        let known = self.peers.find(address).map(|key| (key, &mut self.peers.table[key as usize]));
+        let known = self
+            .peers
+            .find(origin.destination, address)
+            .map(|key| (key, &mut self.peers.table[key as usize]));
         let Some((key, Peer { channel: Some(channel), path, .. })) = known
             .filter(|(_, peer)| peer.members > 0 || peer.channel.as_ref().is_some_and(|it| it.is_open()))
         else {
             if !hello.flags.contains(HelloFlags::ABSENT) {
                 let flags = HelloFlags::ABSENT | HelloFlags::ANSWER | hello.flags & HelloFlags::ALTERNATE;
                 let answer = Hello { flags, token: hello.echo, echo: hello.token, ..self.introduction(0, 0) };
-                let route = Route { peer: address, mtu: 0, datagram: 0, next_hop: origin.next_hop };
+                let route = Route {
+                    peer: address,
+                    mtu: 0,
+                    datagram: 0,
+                    next_hop: origin.next_hop,
+                    source: origin.destination,
+                };
                 self.channels.answer(route, ECN_CAPABLE, answer);
             }
             return;
@@ -163,7 +172,7 @@ impl Scheduler {
         let refused = |&key: &u32| {
             self.peers.table[key as usize].channel.as_ref().is_some_and(|it| it.is_refused_by(&returned))
         };
-        if let Some(key) = self.peers.find(address).filter(refused) {
+        if let Some(key) = self.peers.find(origin.destination, address).filter(refused) {
             self.lose(key, false, now);
         }
     }
@@ -234,7 +243,7 @@ impl<L: Link, H: Host> Engine<L, H> {
         let capacity = scheduler.settings.capacity;
         let key = scheduler
             .peers
-            .find(route.peer)
+            .find(route.source, route.peer)
             .unwrap_or_else(|| scheduler.peers.insert(Peer::new(path, capacity)));
         scheduler.timers.grow(TABLE_LEN + key + 1);
         let (now, ours) = (self.host.now(), scheduler.introduction(key, route.datagram));

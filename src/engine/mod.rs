@@ -12,6 +12,7 @@ mod batching;
 mod context;
 mod credit;
 mod framing;
+mod groups;
 mod lifecycle;
 mod line;
 mod lists;

@@ -10,7 +10,9 @@ const MARKER: u32 = 0xc0_0000;
 pub const TABLE_LEN: u32 = 1 << INDEX_BITS;
 /// The connection manager's queue pair, which has this number on every device.
 pub const MANAGEMENT: u32 = 1;
-/// The indices of ordinary queue pairs. The last is left out, because 0xffffff means multicast.
+/// What datagrams for a group are addressed to.
+pub const MULTICAST: u32 = 0xff_ffff;
+/// The indices of ordinary queue pairs. The last is left out, for [`MULTICAST`].
 pub const ORDINARY: core::ops::Range<u32> = 2..TABLE_LEN - 1;
 
 /// The number of the queue pair at `index` of the device on `port`.

@@ -25,7 +25,10 @@ impl Path {
     /// For a request that sends nothing.
     pub const NOWHERE: Self = {
         let peer = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
-        Self { route: Route { peer, mtu: 0, datagram: 0, next_hop: NextHop(0) }, traffic_class: 0 }
+        Self {
+            route: Route { peer, mtu: 0, datagram: 0, next_hop: NextHop(0), source: None },
+            traffic_class: 0,
+        }
     };
 }
 

@@ -122,26 +122,31 @@ pub fn by_port(mut route: Route, alternate: bool) -> Route {
 pub struct Peers {
     pub table: Slab<Peer>,
     pub neighbours: Neighbours,
-    by_address: BTreeMap<(IpAddr, u16), u32>,
+    /// A device that is reached from two of our addresses takes those for two peers, so it is two for us as well.
+    by_address: BTreeMap<(Option<IpAddr>, IpAddr, u16), u32>,
     /// Each peer's key, the number of a queue pair there, and the index of ours that is connected to it.
     members: BTreeSet<(u32, u32, u32)>,
 }
 
 impl Peers {
-    pub fn find(&self, address: SocketAddr) -> Option<u32> {
-        self.by_address.get(&(address.ip(), address.port())).copied()
+    pub fn find(&self, source: Option<IpAddr>, address: SocketAddr) -> Option<u32> {
+        self.by_address.get(&(source, address.ip(), address.port())).copied()
     }
 
     pub fn insert(&mut self, peer: Peer) -> u32 {
-        let address = peer.path.route.peer;
+        let Route { peer: address, source, .. } = peer.path.route;
         let key = self.table.insert(peer) as u32;
-        self.by_address.insert((address.ip(), address.port()), key);
+        self.by_address.insert((source, address.ip(), address.port()), key);
         key
     }
 
     pub fn remove(&mut self, key: u32) -> Peer {
         let peer = self.table.remove(key as usize);
-        self.by_address.remove(&(peer.path.route.peer.ip(), peer.path.route.peer.port()));
+        self.by_address.remove(&(
+            peer.path.route.source,
+            peer.path.route.peer.ip(),
+            peer.path.route.peer.port(),
+        ));
         peer
     }
 

@@ -4,6 +4,7 @@ use alloc::boxed::Box;
 use alloc::collections::{BTreeSet, VecDeque};
 use alloc::vec::Vec;
 use core::mem::{replace, take};
+use core::net::IpAddr;
 use core::sync::atomic::{Ordering, fence};
 
 use super::Settings;
@@ -28,6 +29,8 @@ pub struct Scheduler {
     pub(super) peers: Peers,
     /// Peers that have lost their last queue pair.
     pub(super) idle_peers: BTreeSet<u32>,
+    /// Multicast groups, each with the index of a queue pair that is attached to it.
+    pub(super) groups: BTreeSet<(IpAddr, u32)>,
     pub(super) channels: Channels,
     pub(super) liveness: Liveness,
     pub(super) management: Option<Management>,
@@ -56,6 +59,7 @@ impl Scheduler {
             pairs: (0..TABLE_LEN).map(|_| None).collect(),
             peers: Peers::default(),
             idle_peers: BTreeSet::new(),
+            groups: BTreeSet::new(),
             channels: Channels::new(&settings, device),
             liveness: Liveness::new(settings.patience),
             management: None,

@@ -77,7 +77,8 @@ impl adv_qp_attributes {
         let given = |bit: u32, field: u32| (mask & bit != 0).then_some(field);
         let small = |bit, field, name| given(bit, field).map(|field| byte(field, name)).transpose();
         let traffic_class = small(ADV_ATTR_TRAFFIC_CLASS, self.traffic_class, "traffic_class")?;
-        let destination = Address { gid: self.gid, udp_port: self.udp_port, lid: self.lid, traffic_class };
+        let destination =
+            Address { gid: self.gid, udp_port: self.udp_port, lid: self.lid, traffic_class, source: None };
         Ok(QpAttributes {
             state: given(ADV_ATTR_STATE, self.state).map(state).transpose()?,
             access: given(ADV_ATTR_ACCESS, self.access).map(access).transpose()?,
@@ -99,7 +100,7 @@ impl adv_qp_attributes {
     fn current(now: &QpAttributes) -> Self {
         let mut mask = now.destination.map_or(0, |_| ADV_ATTR_DESTINATION);
         let mut mark = |bit, value: Option<u32>| value.inspect(|_| mask |= bit).unwrap_or(0);
-        let Address { gid, udp_port, lid, traffic_class } = now.destination.unwrap_or_default();
+        let Address { gid, udp_port, lid, traffic_class, .. } = now.destination.unwrap_or_default();
         Self {
             size: 0,
             state: mark(ADV_ATTR_STATE, now.state.map(|state| state as u32)),

@@ -1,10 +1,10 @@
 //! What a device needs of its link outside the data path.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
 use super::{Capacity, Route};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::types::DeviceKind;
 
 /// What does not change while a link is open.
@@ -34,8 +34,32 @@ pub trait Control: Send + Sync {
         Ok(())
     }
 
+    /// Like [`Self::route`], from one of [`Self::other_addresses`] or an address that the host has gained since.
+    fn route_from(&self, source: IpAddr, _peer: SocketAddr) -> Result<Route> {
+        Err(not_ours(source))
+    }
+
+    /// The addresses that it has besides its main one.
+    fn other_addresses(&self) -> Vec<IpAddr> {
+        Vec::new()
+    }
+
+    /// Takes up the addresses that the host has gained, if it is to have them all.
+    fn rescan(&self) {}
+
+    /// Receives what is sent to `group`, for as long as the result is kept.
+    fn join(&self, _group: IpAddr) -> Result<GroupMembership> {
+        Err(Error::unsupported("only a udp device has multicast"))
+    }
+
     /// One of these becomes readable when packets arrive.
     fn wakeups(&self) -> Vec<BorrowedFd<'_>>;
+}
+
+pub type GroupMembership = std::sync::Arc<dyn Send + Sync>;
+
+pub fn not_ours(address: IpAddr) -> Error {
+    Error::new(libc::EADDRNOTAVAIL, format!("this device does not have the address {address}"))
 }
 
 /// A link that has just been opened.

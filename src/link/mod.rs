@@ -18,10 +18,10 @@ pub(crate) mod udp;
 #[cfg(feature = "std")]
 pub(crate) mod xdp;
 
-use core::net::SocketAddr;
+use core::net::{IpAddr, SocketAddr};
 
 #[cfg(feature = "std")]
-pub(crate) use control::{Control, Opened, Properties};
+pub(crate) use control::{Control, GroupMembership, Opened, Properties};
 
 use crate::memory::Span;
 use crate::types::Counters;
@@ -31,6 +31,8 @@ use crate::types::Counters;
 pub struct Route {
     /// Where the peer receives.
     pub peer: SocketAddr,
+    /// The address that packets leave from, unless it is the device's main one.
+    pub source: Option<IpAddr>,
     /// The largest path MTU that reaches it.
     pub mtu: u32,
     /// The longest datagram that does, as far as this host knows. 0 if the link carries no channel.
@@ -38,7 +40,7 @@ pub struct Route {
     pub next_hop: NextHop,
 }
 
-/// What a link needs to know besides the peer's address: a MAC address on `xdp`, and a ring on `shm`.
+/// What a link needs to know besides the peer's address: a socket on `udp`, a MAC address on `xdp`, and a ring on `shm`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NextHop(pub u64);
 
@@ -47,6 +49,8 @@ pub struct NextHop(pub u64);
 pub struct Origin {
     /// The sender. Its port is arbitrary unless it is an adverb device that sends RoCEv2.
     pub source: SocketAddr,
+    /// The address or group that it was sent to, unless it is the device's main address.
+    pub destination: Option<IpAddr>,
     /// DSCP and ECN.
     pub traffic_class: u8,
     /// What remains of the time to live. It may be 0 until [`Link::report_hop_limits`].

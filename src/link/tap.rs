@@ -9,7 +9,7 @@
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::SystemTime;
 
@@ -69,6 +69,11 @@ fn create(path: &str) -> std::result::Result<File, TryLockError> {
     Ok(file)
 }
 
+/// The device's `main` address and port, or that port at an `other` address.
+fn own(main: SocketAddr, other: Option<IpAddr>) -> SocketAddr {
+    SocketAddr::new(other.unwrap_or(main.ip()), main.port())
+}
+
 impl Link for Tap {
     fn send(
         &mut self,
@@ -77,8 +82,13 @@ impl Link for Tap {
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let origin =
-            Origin { source: self.local, traffic_class, hop_limit: HOP_LIMIT, next_hop: route.next_hop };
+        let origin = Origin {
+            source: own(self.local, route.source),
+            traffic_class,
+            hop_limit: HOP_LIMIT,
+            next_hop: route.next_hop,
+            destination: None,
+        };
         self.link.send(route, traffic_class, length, |packet| {
             fill(packet);
             self.recorder.add(&origin, route.peer, Span::from(&*packet));
@@ -87,8 +97,13 @@ impl Link for Tap {
 
     fn send_batch(&mut self, batch: &Batch<'_>, mut fill: impl FnMut(usize, &mut [u8])) -> usize {
         let Batch { route, traffic_class, segment, length, .. } = *batch;
-        let origin =
-            Origin { source: self.local, traffic_class, hop_limit: HOP_LIMIT, next_hop: route.next_hop };
+        let origin = Origin {
+            source: own(self.local, route.source),
+            traffic_class,
+            hop_limit: HOP_LIMIT,
+            next_hop: route.next_hop,
+            destination: None,
+        };
         let taken = self.link.send_batch(batch, &mut fill);
         // Only now is it known which were sent.
         for (index, start) in (0..length).step_by(segment).take(taken).enumerate() {
@@ -108,7 +123,9 @@ impl Link for Tap {
     fn receive(&mut self, mut deliver: impl FnMut(&Origin, Arrived<'_>)) -> bool {
         let received = self.link.receive(|origin, arrived| {
             match arrived {
-                Arrived::Packet(packet) => self.recorder.add(origin, self.local, packet),
+                Arrived::Packet(packet) => {
+                    self.recorder.add(origin, own(self.local, origin.destination), packet)
+                }
                 Arrived::Datagrams(mut rest) => {
                     while !rest.is_empty() {
                         let length = Header::parse(rest).map_or(0, |header| header.length.into());
@@ -117,7 +134,7 @@ impl Link for Tap {
                             .split_at_checked(length)
                             .filter(|_| length >= OVERHEAD)
                             .unwrap_or((rest, &[]));
-                        self.recorder.add(origin, self.local, datagram.into());
+                        self.recorder.add(origin, own(self.local, origin.destination), datagram.into());
                     }
                 }
                 Arrived::Refused(_) => {}

@@ -14,7 +14,7 @@ use crate::types::ListedDevice;
 /// `auto` takes both kinds' options and passes over the other kind's, so that one line serves unlike hosts.
 const VERBS_OPTIONS: [&str; 5] = ["gid_index", "sl", "pkey", "router_lid", "traffic_class"];
 #[cfg(feature = "verbs")]
-const UDP_OPTIONS: [&str; 4] = ["gso", "buffer", "wire", "patience"];
+const UDP_OPTIONS: [&str; 5] = ["gso", "buffer", "addresses", "wire", "patience"];
 
 pub fn open(mut name: DeviceName) -> Result<backend::Device> {
     let resolve = |host: &str| {

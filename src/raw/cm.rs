@@ -10,9 +10,9 @@ use rustix::io::Errno;
 
 use super::backend::{self, Holds, dispatch};
 use super::{Device, QueuePair};
-use crate::device::soft_cm;
 #[cfg(feature = "verbs")]
 use crate::device::verbs;
+use crate::device::{soft, soft_cm};
 use crate::error::{Error, Result};
 use crate::fork::Local;
 use crate::transport::cm::PrivateDataLimits;
@@ -61,6 +61,21 @@ impl Device {
             private_data,
             config,
         )?)))
+    }
+
+    /// The address that packets to `peer` leave from, unless `source` says, and their largest path MTU. An [`Offer`]
+    /// needs both. Software devices only.
+    pub fn route(&self, source: Option<IpAddr>, peer: IpAddr) -> Result<(IpAddr, u32)> {
+        self.software("look up a route")?.route(source, peer)
+    }
+
+    /// Has a device with `addresses=all` receive on the addresses that the host has gained since it was opened.
+    pub fn rescan_addresses(&self) -> Result<()> {
+        self.software("take up new addresses").map(soft::Device::rescan_addresses)
+    }
+
+    fn software(&self, action: &str) -> Result<&soft::Device> {
+        self.0.get()?.in_software(action)
     }
 
     fn connection_manager(&self) -> Result<&soft_cm::ConnectionManager> {
@@ -175,6 +190,11 @@ impl ConnectionRequest {
     /// Where it comes from.
     pub fn peer_addr(&self) -> SocketAddr {
         dispatch!(Request, self.0.peek(), |request| request.peer_addr())
+    }
+
+    /// The address and port that it asks for. Software devices only.
+    pub fn local_addr(&self) -> Result<SocketAddr> {
+        self.0.get()?.in_software("tell a request's destination").map(soft_cm::Request::local_addr)
     }
 
     /// The requester's private data. Its length does not travel, so it is padded with zeros.

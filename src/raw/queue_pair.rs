@@ -152,6 +152,27 @@ impl QueuePair {
         dispatch!(QueuePair, self.inner.get()?, |qp| Ok(qp.wire()), |_| Ok(None))
     }
 
+    /// Has a UD queue pair receive what is sent to a multicast `group`, which is its IP address. `udp` devices only.
+    ///
+    /// Senders use an address handle for the group, and the queue pair number 0xffffff.
+    pub fn attach(&self, group: crate::Gid) -> Result<()> {
+        self.in_software("join a multicast group")?.attach(group)
+    }
+
+    /// Undoes [`Self::attach`], as dropping it does too.
+    pub fn detach(&self, group: crate::Gid) -> Result<()> {
+        self.in_software("leave a multicast group")?.detach(group)
+    }
+
+    /// The groups that it is attached to.
+    pub fn attached(&self) -> Result<Vec<crate::Gid>> {
+        Ok(dispatch!(QueuePair, self.inner.get()?, |qp| qp.attached(), |_| Vec::new()))
+    }
+
+    fn in_software(&self, action: &str) -> Result<&crate::device::soft::QueuePair> {
+        self.inner.get()?.in_software(action)
+    }
+
     /// Its totals since it was created, with the losses of the channel that it shares with others to its peer.
     pub fn counters(&self) -> Result<Counters> {
         dispatch!(QueuePair, self.inner.get()?, |qp| Ok(qp.counters()), |qp| qp.device().counters())

@@ -89,8 +89,9 @@ pub trait Inbound: Queues {
     fn store_payload(&mut self, sink: Sink) -> Result<(), Denied>;
     /// Copies an atomic's result.
     fn store_word(&mut self, sink: Sink, word: u64) -> Result<(), Denied>;
-    /// Writes the packet's network header to the first 40 bytes of the receive.
-    fn store_grh(&mut self) -> Result<(), Denied>;
+    /// Writes the packet's network header to the first 40 bytes of the receive. Returns what RoCE NICs report in
+    /// place of a service level, and UCX reads that header by: 1 for IPv6 and 2 for IPv4.
+    fn store_grh(&mut self) -> Result<u8, Denied>;
     /// Changes an aligned word atomically, unless `update` returns `None`, and returns what it held.
     fn update_word(
         &mut self,

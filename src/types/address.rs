@@ -116,6 +116,8 @@ pub struct Address {
     pub lid: u16,
     /// The IP traffic class (DSCP × 4), if not the device's.
     pub traffic_class: Option<u8>,
+    /// Which of a software device's own addresses to send from, if not the one that the route leaves from.
+    pub source: Option<Gid>,
 }
 
 impl From<Gid> for Address {
@@ -127,6 +129,6 @@ impl From<Gid> for Address {
 impl From<&Endpoint> for Address {
     fn from(endpoint: &Endpoint) -> Self {
         let udp_port = if endpoint.udp_port == 0 { crate::wire::ROCE_PORT } else { endpoint.udp_port };
-        Self { gid: endpoint.gid, udp_port, lid: endpoint.lid, traffic_class: None }
+        Self { gid: endpoint.gid, udp_port, lid: endpoint.lid, traffic_class: None, source: None }
     }
 }

@@ -134,7 +134,7 @@ pub struct Completion {
     pub pkey_index: u16,
     /// UD: the sender's LID, on InfiniBand.
     pub source_lid: u16,
-    /// UD: the service level, on InfiniBand.
+    /// UD: the service level on InfiniBand. On RoCEv2, 1 if the header is IPv6 and 2 if it is IPv4.
     pub service_level: u8,
     /// UD: the low bits of the destination LID, on InfiniBand.
     pub path_bits: u8,

@@ -86,6 +86,9 @@ bitflags::bitflags! {
     }
 }
 
+/// The most multicast groups that a `udp` device joins. Each takes a socket.
+pub const MAX_MULTICAST_GROUPS: u32 = 128;
+
 /// The most that a device takes of each thing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

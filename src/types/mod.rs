@@ -44,6 +44,7 @@ pub use completion::{Completion, CompletionFlags, CompletionKind, Event, EventKi
 pub use connection::{ConnectConfig, ConnectionEvent, ListenConfig, Offer};
 pub use counters::Counters;
 pub use info::{
-    Capabilities, DeviceInfo, DeviceKind, GidEntry, Limits, LinkLayer, ListedDevice, Obstacle, Wire,
+    Capabilities, DeviceInfo, DeviceKind, GidEntry, Limits, LinkLayer, ListedDevice, MAX_MULTICAST_GROUPS,
+    Obstacle, Wire,
 };
 pub use request::{Binding, Op, RecvRequest, SendFlags, SendRequest, Sge};

@@ -28,7 +28,6 @@ static void what_is_missing_says_so(void)
 	REFUSED(ibv_reg_dmabuf_mr(a.pd, 0, 1, 0, 0, 0), EOPNOTSUPP);
 	REFUSED(ibv_import_pd(a.context, 1), EOPNOTSUPP);
 	REFUSED(ibv_alloc_dm(a.context, &(struct ibv_alloc_dm_attr){ .length = 8 }), EOPNOTSUPP);
-	CHECK(ibv_attach_mcast(a.qp, &a.card.gid, 0) == EOPNOTSUPP);
 	CHECK(ibv_modify_qp(a.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_SQD }, IBV_QP_STATE) == EOPNOTSUPP);
 	CHECK(post(&a, IBV_WR_TSO, 0, 0) == EOPNOTSUPP);
 	CHECK(!post(&a, IBV_WR_RDMA_WRITE, 8, 7) && success(&a).wr_id == 7);
@@ -256,6 +255,28 @@ static void a_bad_datagram_fails_in_its_turn(void)
 	}
 }
 
+static void every_member_of_a_group_gets_its_datagrams(void)
+{
+	struct side sender = open_side(IBV_QPT_UD, 0), members[2];
+	struct card group = { .gid.raw = { [10] = 0xff, 0xff, 239, 1, 2, getpid() % 200 } };
+	connect_to(&sender, group);
+	struct ibv_ah_attr way = way_to(group);
+	CHECK(ibv_attach_mcast(sender.qp, &sender.card.gid, 0) == EINVAL && ibv_detach_mcast(sender.qp, &group.gid, 0) == EINVAL);
+	for (int i = 0; i < 2; i++) {
+		members[i] = open_side(IBV_QPT_UD, 0);
+		connect_to(&members[i], group);
+		post_receive(&members[i], 0, 64), post_receive(&members[i], 0, 64);
+		CHECK(!ibv_attach_mcast(members[i].qp, &group.gid, 0) && ibv_destroy_qp(members[i].qp) == EBUSY);
+	}
+	send_datagram(&sender, ibv_create_ah(sender.pd, &way), 0xffffff, 1);
+	for (int i = 0; i < 2; i++)
+		CHECK(success(&members[i]).imm_data == htonl(1) && !memcmp(members[i].memory + 36, group.gid.raw + 12, 4));
+	CHECK(!ibv_detach_mcast(members[0].qp, &group.gid, 0));
+	send_datagram(&sender, ibv_create_ah(sender.pd, &way), 0xffffff, 2);
+	CHECK(success(&members[1]).imm_data == htonl(2) && !ibv_poll_cq(members[0].cq, 1, &(struct ibv_wc){ 0 }));
+	close_side(&sender), close_side(&members[0]), close_side(&members[1]);
+}
+
 static void closing_a_context_ends_access_to_its_memory(void)
 {
 	struct side a, b;
@@ -337,5 +358,6 @@ int main(void)
 	RUN(a_changed_region_keeps_its_key);
 	RUN(a_datagram_can_be_answered);
 	RUN(a_bad_datagram_fails_in_its_turn);
+	RUN(every_member_of_a_group_gets_its_datagrams);
 	RUN(closing_a_context_ends_access_to_its_memory);
 }

@@ -1,4 +1,4 @@
-/* A server's life. It needs root, and a namespace of its own where v0 has 192.0.2.1, and runs with `-d udp:v0`. */
+/* A server's life. It needs root, and a namespace of its own where v0 has 192.0.2.1. */
 #include "harness.h"
 
 #include <arpa/inet.h>
@@ -108,10 +108,28 @@ static void a_new_address_is_announced_and_used(void)
 	write_4096_bytes();
 }
 
+/* Both ends are here, at an address that came after the device was opened and put to use. */
+static void a_further_address_becomes_a_gid(void)
+{
+	struct side s = open_side(IBV_QPT_UD, 0);
+	struct ibv_ah_attr way = way_to(s.card);
+	context = s.context;
+	connect_to(&s, s.card);
+	post_receive(&s, 0, 64);
+	causes("ip address add 198.51.100.5/24 dev v0", IBV_EVENT_GID_CHANGE);
+	CHECK(!ibv_query_gid(context, 1, way.grh.sgid_index = 4, &way.grh.dgid) && way.grh.dgid.raw[15] == 5);
+	struct ibv_send_wr *bad, wr = { .opcode = IBV_WR_SEND, .wr.ud = { ibv_create_ah(s.pd, &way), s.card.qpn, QKEY } };
+	CHECK(!ibv_post_send(s.qp, &wr, &bad));
+	struct ibv_wc wc = success(&s);
+	CHECK(!ibv_init_ah_from_wc(context, 1, &wc, (struct ibv_grh *)s.memory, &way));
+	CHECK(way.grh.sgid_index == 4 && way.grh.dgid.raw[15] == 5);
+}
+
 int main(void)
 {
 	RUN(a_child_goes_on_where_its_parent_only_looked);
 	RUN(a_child_that_ends_with_underscore_exit_is_counted);
 	RUN(the_port_follows_its_link);
 	RUN(a_new_address_is_announced_and_used);
+	RUN(a_further_address_becomes_a_gid);
 }

@@ -38,7 +38,7 @@ fn a_listener_keeps_only_its_backlog_and_then_serves_an_honest_peer() {
         &[],
         &ConnectConfig::default(),
     );
-    let (_, mut mad) = forger.poll_transmit().unwrap();
+    let (_, _, mut mad) = forger.poll_transmit().unwrap();
 
     let deadline = Instant::now() + PATIENCE;
     for round in 1..=50 {

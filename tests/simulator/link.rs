@@ -98,8 +98,13 @@ impl Link for Nic {
     fn receive(&mut self, mut deliver: impl FnMut(&Origin, Arrived<'_>)) -> bool {
         let Some(mut packet) = self.inbox.pop_front() else { return false };
         let traffic_class = if packet.congested { 3 } else { 2 };
-        let origin =
-            Origin { source: packet.from, traffic_class, hop_limit: 64, next_hop: NextHop::default() };
+        let origin = Origin {
+            source: packet.from,
+            traffic_class,
+            hop_limit: 64,
+            next_hop: NextHop::default(),
+            destination: None,
+        };
         if packet.refused {
             deliver(&origin, Arrived::Refused(&packet.bytes));
         } else if packet.bytes[0] == DATAGRAM {

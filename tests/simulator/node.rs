@@ -128,8 +128,10 @@ impl Node {
 
     pub fn connect(&mut self, pair: usize, peer: SocketAddr, qpn: u32, [send_psn, recv_psn]: [u32; 2]) {
         let Setup { mtu, datagram, .. } = self.setup;
-        let path =
-            Path { route: Route { peer, mtu, datagram, next_hop: NextHop::default() }, traffic_class: 2 };
+        let path = Path {
+            route: Route { peer, mtu, datagram, next_hop: NextHop::default(), source: None },
+            traffic_class: 2,
+        };
         let mut changes = QpAttributes::from(QpState::ReadyToReceive);
         (changes.destination, changes.remote_qpn) = (Some(Gid::from(peer.ip()).into()), Some(qpn));
         (changes.recv_psn, changes.mtu) = (Some(recv_psn), Some(mtu));

@@ -77,9 +77,11 @@ pub fn session() -> Result<Arc<Session>> {
     lock(&STATE).session().inspect_err(|error| call::say(error))
 }
 
-/// The open device, if there is one and no other thread is opening or closing it.
-pub fn current_session() -> Option<Arc<Session>> {
-    STATE.try_lock().ok()?.session.clone()
+/// Calls `work` on the open device, if there is one and no other thread is opening or closing it.
+pub fn with_open_session(work: impl FnOnce(&Session)) {
+    if let Ok(state) = STATE.try_lock() {
+        state.session.as_deref().map(work);
+    }
 }
 
 /// Makes sure that changes of the port are watched, as a child of `fork` has yet to do.

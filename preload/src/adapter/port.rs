@@ -144,6 +144,8 @@ pub(super) fn monitor() -> Result<Option<Worker>> {
     let watch = move |alarm: &Alarm| {
         while alarm.sleep(socket.as_fd(), None) {
             while net::recv(&socket, &mut [0; 1], RecvFlags::empty()).is_ok() {}
+            // First, so that an address works by the time that it is announced.
+            super::with_open_session(|session| _ = session.device.rescan_addresses());
             let _ = refresh();
         }
     };
@@ -176,7 +178,7 @@ impl Name {
     fn parse(name: &str) -> Result<Self> {
         let (base, options) = name.split_at(name.find(',').unwrap_or(name.len()));
         let (kind, target) = base.split_once(':').unwrap_or((base, ""));
-        let kind = match kind.trim().to_ascii_lowercase().as_str() {
+        let kind: String = match kind.trim().to_ascii_lowercase().as_str() {
             "" | "auto" => "udp".into(),
             "verbs" => {
                 return Err(call::invalid(format!(
@@ -186,7 +188,9 @@ impl Name {
             }
             kind => kind.into(),
         };
-        Ok(Self { kind, target: target.trim().into(), options: options.into() })
+        // Before the user's options, since the last one counts.
+        let implied = if kind == "udp" && target.trim().is_empty() { ",addresses=all" } else { "" };
+        Ok(Self { kind, target: target.trim().into(), options: format!("{implied}{options}") })
     }
 
     /// The name, with the address of `info` if it leaves the address open.
@@ -207,9 +211,12 @@ impl std::fmt::Display for Name {
 
 #[test]
 fn no_name_leads_back_into_libibverbs() {
-    for (given, opened) in
-        [("", "udp"), (" AUTO ,dscp=3", "udp,dscp=3"), (",gso=off", "udp,gso=off"), ("shm:a", "shm:a")]
-    {
+    for (given, opened) in [
+        ("", "udp,addresses=all"),
+        (" AUTO ,dscp=3", "udp,addresses=all,dscp=3"),
+        ("udp:lo,gso=off", "udp:lo,gso=off"),
+        ("shm:a", "shm:a"),
+    ] {
         assert_eq!(Name::parse(given).unwrap().to_string(), opened);
     }
     assert!(Name::parse(" Verbs:mlx5_0").is_err());

@@ -19,11 +19,17 @@ c_constants! {
     RDMA_CM_EVENT_REJECTED: u32 = 8;
     RDMA_CM_EVENT_ESTABLISHED: u32 = 9;
     RDMA_CM_EVENT_DISCONNECTED: u32 = 10;
+    RDMA_CM_EVENT_MULTICAST_JOIN: u32 = 12;
+    RDMA_CM_EVENT_MULTICAST_ERROR: u32 = 13;
     RDMA_CM_EVENT_TIMEWAIT_EXIT: u32 = 15;
     RDMA_PS_TCP: u32 = 0x106;
     RDMA_PS_UDP: u32 = 0x111;
     RDMA_UDP_QKEY: u32 = 0x0123_4567;
     RDMA_MAX_RESP_RES: u8 = 0xff;
+    RDMA_CM_JOIN_MC_ATTR_ADDRESS: u32 = 1;
+    RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS: u32 = 2;
+    RDMA_MC_JOIN_FLAG_FULLMEMBER: u32 = 0;
+    RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER: u32 = 1;
     RAI_PASSIVE: c_int = 1;
     RAI_NUMERICHOST: c_int = 2;
     RDMA_OPTION_ID: c_int = 0;
@@ -122,6 +128,12 @@ c_structs! {
         event: u32,
         status: c_int,
         param: Parameters,
+    }
+
+    struct rdma_cm_join_mc_attr_ex {
+        comp_mask: u32,
+        join_flags: u32,
+        addr: *const sockaddr,
     }
 
     struct rdma_addrinfo {

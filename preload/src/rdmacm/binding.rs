@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
 
+use adverb::raw::ConnectionRequest;
 use adverb::{Error, Result};
 use libc::sockaddr as c_sockaddr;
 
@@ -21,18 +22,26 @@ fn is_of_this_host(ip: IpAddr) -> bool {
     ip.is_loopback() || if_addrs::get_if_addrs().iter().flatten().any(|entry| entry.ip() == ip)
 }
 
-/// Whether a request from `peer` may reach the listener.
-pub fn admits(listener: &Id, peer: IpAddr) -> bool {
-    !listener.local.is_some_and(|local| local.ip().to_canonical().is_loopback()) || is_of_this_host(peer)
+/// Whether the listener's address covers a request. Those for a loopback address come to the main one.
+pub fn admits(listener: &Id, request: &ConnectionRequest) -> bool {
+    let (Some(bound), Ok(asked_for)) = (listener.local, request.local_addr()) else { return false };
+    let (bound, asked_for) = (bound.ip().to_canonical(), asked_for.ip());
+    let is_main = port::known().is_ok_and(|port| port.info.gid.ip() == asked_for);
+    match bound {
+        _ if bound == asked_for => true,
+        _ if bound.is_loopback() => is_main && is_of_this_host(request.peer_addr().ip()),
+        _ if !bound.is_unspecified() => false,
+        IpAddr::V4(_) => asked_for.is_ipv4() || is_main,
+        IpAddr::V6(_) => asked_for.is_ipv6() || !listener.is_family_only,
+    }
 }
 
 fn not_served(ip: IpAddr, own: IpAddr) -> Error {
     if !is_of_this_host(ip) {
         return Error::new(libc::EADDRNOTAVAIL, format!("{ip} is no address of this host"));
     }
-    let message = format!(
-        "the device has the address {own}, not {ip}; start the program with `adverb run -d udp:{ip}`"
-    );
+    let message =
+        format!("the device has the address {own}, not {ip}; leave out `-d`, or give `-d udp:{ip}`");
     // The program's own message would send the user looking in the wrong place.
     call::say(&message);
     Error::new(libc::ENODEV, message)
@@ -59,7 +68,7 @@ pub fn bind(table: &mut Table, id: *mut rdma_cm_id, local: Option<SocketAddr>) -
         local.set_port(0x8000 | random() as u16);
     }
     bound.set_local(local);
-    if is_served { table.attach(id) } else { Ok(()) }
+    if is_served { table.attach(id, ip) } else { Ok(()) }
 }
 
 fn resolve(
@@ -74,19 +83,21 @@ fn resolve(
     if table.id(id)?.local.is_none() {
         bind(table, id, local)?;
     }
-    let own = port::known()?.info.gid.ip();
-    let peer = SocketAddr::new(or_own(named.ip(), own), named.port());
-    let mtu = match table.mtu_toward(peer.ip()) {
-        Ok(mtu) => mtu,
+    let (own, bound) = (port::refresh()?.info.gid.ip(), table.id(id)?.local);
+    let source = bound.map(|local| local.ip()).filter(|ip| !ip.is_unspecified()).map(|ip| or_own(ip, own));
+    let peer = SocketAddr::new(or_own(named.ip(), source.unwrap_or(own)), named.port());
+    let device = &table.session()?.device;
+    let (source, mtu) = match device.rescan_addresses().and_then(|()| device.route(source, peer.ip())) {
+        Ok(route) => route,
         Err(error) => {
             call::say(&error);
             return table.post(id, RDMA_CM_EVENT_ADDR_ERROR, -error.errno());
         }
     };
-    table.attach(id)?;
+    table.attach(id, source)?;
     let resolved = table.id(id)?;
-    let source = if named.ip().is_loopback() { named.ip() } else { own };
-    resolved.set_local((source, resolved.local.map_or(0, |local| local.port())).into());
+    let shown = if named.ip().is_loopback() { named.ip() } else { source };
+    resolved.set_local((shown, bound.map_or(0, |local| local.port())).into());
     resolved.set_peer(peer, named, mtu);
     table.post(id, RDMA_CM_EVENT_ADDR_RESOLVED, 0)
 }

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use adverb::Result;
+use adverb::{Gid, Result};
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 
 use super::abi::*;
@@ -18,6 +18,8 @@ pub struct Notice {
     pub id: *mut rdma_cm_id,
     pub kind: u32,
     pub status: c_int,
+    /// The multicast group that it is about.
+    pub group: Option<Gid>,
 }
 
 pub struct Channel {

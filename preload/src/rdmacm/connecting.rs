@@ -91,6 +91,7 @@ extern "C" fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> c_int {
         }
         let (session, listening) = (table.session()?, table.id(id)?);
         let device = &session.device;
+        device.rescan_addresses()?;
         let Id { role: Role::Idle, peer: None, local: Some(mut local), .. } = *listening else {
             return Err(call::invalid("the id is listening already, or has a peer"));
         };

@@ -1,5 +1,6 @@
 //! What an `rdma_cm_id` pointer leads to.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
@@ -55,6 +56,14 @@ pub enum Role {
     Accepting(Connection),
 }
 
+#[derive(Clone, Copy)]
+pub struct Membership {
+    /// The program's, which comes back in the event.
+    pub context: *mut std::ffi::c_void,
+    /// False for one that only sends.
+    pub receives: bool,
+}
+
 pub struct Id {
     /// The program reads and writes this at any time, so no reference to it is kept.
     public: *mut Public,
@@ -64,6 +73,8 @@ pub struct Id {
     pub local: Option<SocketAddr>,
     /// The port of `local` was drawn at random.
     pub has_any_port: bool,
+    /// On the IPv6 wildcard address, it takes no IPv4 request.
+    pub is_family_only: bool,
     /// Where requests go, once that is resolved.
     pub peer: Option<SocketAddr>,
     pub ours: Offer,
@@ -75,6 +86,8 @@ pub struct Id {
     pub template: Option<ibv_qp_init_attr>,
     /// After a disconnection, the timer of its `TIMEWAIT_EXIT`.
     pub time_wait: Option<OwnedFd>,
+    /// The multicast groups that it has joined.
+    pub groups: BTreeMap<Gid, Membership>,
     /// Keeps the device open for its role.
     pub session: Option<Arc<Session>>,
 }
@@ -100,6 +113,7 @@ impl Id {
             unacknowledged: Arc::default(),
             local: None,
             has_any_port: false,
+            is_family_only: false,
             peer: None,
             ours,
             theirs: None,
@@ -107,6 +121,7 @@ impl Id {
             has_ended: false,
             template: None,
             time_wait: None,
+            groups: BTreeMap::new(),
             session: None,
         })
     }
@@ -225,7 +240,7 @@ impl Id {
             port_num: query::PORT,
             qkey: RDMA_UDP_QKEY,
             qp_access_flags: (Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC).bits(),
-            ah_attr: address::vector(theirs.endpoint.gid, ours.traffic_class),
+            ah_attr: address::vector(ours.endpoint.gid, theirs.endpoint.gid, ours.traffic_class),
             path_mtu: query::mtu_code(ours.endpoint.mtu.min(theirs.endpoint.mtu).max(256)),
             dest_qp_num: theirs.endpoint.qpn,
             rq_psn: ours.endpoint.psn,

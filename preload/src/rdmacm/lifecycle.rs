@@ -62,8 +62,11 @@ extern "C" fn rdma_set_option(
                 (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT) => {
                     return Err(call::invalid("the timeout is at most 31"));
                 }
-                // Only listening takes a port, and the device has one family, so both hold already.
-                (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR | RDMA_OPTION_ID_AFONLY) => {}
+                // Only listening takes a port, so that holds already.
+                (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR) => {}
+                (RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY) => {
+                    id.is_family_only = value.is_some_and(|&first| first != 0)
+                }
                 _ => return Err(call::unsupported(format_args!("option {name} of level {level}"))),
             }
             Ok(())
@@ -95,7 +98,6 @@ macro_rules! unsupported {
 }
 
 unsupported! {
-    "multicast": rdma_join_multicast rdma_join_multicast_ex rdma_leave_multicast;
     "enhanced connection establishment": rdma_set_local_ece rdma_get_remote_ece;
     "extended shared receive queues": rdma_create_srq_ex;
     "this call of later rdma-core releases": rdma_resolve_addrinfo rdma_query_addrinfo rdma_write_cm_event;

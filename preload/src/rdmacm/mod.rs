@@ -11,6 +11,7 @@ mod endpoint;
 mod events;
 mod id;
 mod lifecycle;
+mod multicast;
 mod queues;
 mod sockaddr;
 mod table;

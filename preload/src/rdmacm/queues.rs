@@ -105,6 +105,7 @@ unsafe extern "C" fn rdma_create_qp_ex(id: *mut rdma_cm_id, wanted: *mut ibv_qp_
 pub extern "C" fn rdma_destroy_qp(id: *mut rdma_cm_id) {
     call::value_or("rdma_destroy_qp", (), || {
         let (pair, queues, channels) = table::with(|table| {
+            super::multicast::detach_all(table.id(id)?);
             let rdma_cm_id { qp, send_cq, recv_cq, send_cq_channel, recv_cq_channel, .. } =
                 table.id(id)?.public();
             Ok((take(qp), take_both(send_cq, recv_cq), take_both(send_cq_channel, recv_cq_channel)))

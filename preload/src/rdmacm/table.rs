@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
-use adverb::{CqConfig, Error, QpConfig, Result};
+use adverb::{Error, Gid, Result};
 
 use super::abi::*;
 use super::channel::{Channel, Notice};
 use super::id::Id;
 use crate::abi::{ibv_context, ibv_pd};
-use crate::adapter::{self, Session, port};
+use crate::adapter::{self, Session};
 use crate::call;
 use crate::latch::lock;
 use crate::verbs::{device, domain, query};
@@ -88,22 +88,13 @@ impl Table {
         self.verbs().and_then(|_| adapter::session())
     }
 
-    /// The largest path MTU to `peer`, or why there is no way there.
-    pub fn mtu_toward(&mut self, peer: IpAddr) -> Result<u32> {
-        let session = self.session()?;
-        let (device, mut cq_config, mut config) = (&session.device, CqConfig::default(), QpConfig::default());
-        (cq_config.depth, config.send_depth, config.recv_depth, config.mtu) = (1, 1, 1, 4096);
-        // The program's own queue pair comes later, if at all.
-        let probe = device.create_pd()?.create_qp(&config, (&device.create_cq(&cq_config)?).into())?;
-        Ok(probe.endpoint_toward(peer)?.mtu)
-    }
-
-    /// Ties an id to the device.
-    pub fn attach(&mut self, id: *mut rdma_cm_id) -> Result<()> {
-        let ((context, pd), gid) = (self.verbs()?, port::known()?.info.gid);
-        let public = self.id(id)?.public();
+    /// Ties an id to the device, at one of its addresses.
+    pub fn attach(&mut self, id: *mut rdma_cm_id, source: IpAddr) -> Result<()> {
+        let ((context, pd), attached) = (self.verbs()?, self.id(id)?);
+        attached.ours.endpoint.gid = source.into();
+        let public = attached.public();
         (public.verbs, public.pd, public.port_num) = (context, pd, query::PORT);
-        (public.route.addr.addr.sgid.raw, public.route.addr.addr.pkey) = (gid.0, 0xffff);
+        (public.route.addr.addr.sgid.raw, public.route.addr.addr.pkey) = (Gid::from(source).0, query::PKEY);
         Ok(())
     }
 
@@ -137,7 +128,11 @@ impl Table {
     }
 
     pub fn post(&mut self, id: *mut rdma_cm_id, kind: u32, status: i32) -> Result<()> {
-        self.with_channel(id).map(|(_, channel)| channel.post(Notice { id, kind, status }))
+        self.post_notice(Notice { id, kind, status, group: None })
+    }
+
+    pub fn post_notice(&mut self, notice: Notice) -> Result<()> {
+        self.with_channel(notice.id).map(|(_, channel)| channel.post(notice))
     }
 
     pub fn add_channel(&mut self) -> Result<*mut rdma_event_channel> {

@@ -7,9 +7,9 @@ use adverb::raw::ConnectionRequest;
 use adverb::{ConnectionEvent, Offer, QpState, Result};
 
 use super::abi::*;
-use super::binding;
 use super::id::{Id, Role};
 use super::table::Table;
+use super::{binding, multicast};
 use crate::call;
 use crate::registry::Unacknowledged;
 use crate::verbs::address;
@@ -42,7 +42,7 @@ impl Event {
             if private_data_len == 0 { std::ptr::null() } else { self.private_data.as_ptr().cast() };
         let Offer { endpoint, retry_count, .. } = theirs;
         if id.is_datagram() {
-            let ah_attr = address::vector(endpoint.gid, id.ours.traffic_class);
+            let ah_attr = address::vector(id.ours.endpoint.gid, endpoint.gid, id.ours.traffic_class);
             let (qp_num, qkey) = (endpoint.qpn, endpoint.qkey);
             self.public.param.ud = rdma_ud_param { private_data, private_data_len, ah_attr, qp_num, qkey };
         } else {
@@ -71,14 +71,17 @@ impl Drop for Event {
 /// The channel's next event, without waiting.
 pub fn next_event(table: &mut Table, channel: *mut rdma_event_channel) -> Result<Option<Event>> {
     if let Some(notice) = table.channel(channel)?.take_notice() {
-        return Ok(Some(Event::new(table.id(notice.id)?, notice.kind, notice.status)));
+        let id = table.id(notice.id)?;
+        let mut event = Event::new(id, notice.kind, notice.status);
+        notice.group.into_iter().for_each(|group| multicast::finish_join(id, group, &mut event.public));
+        return Ok(Some(event));
     }
     while let Some(ready) = table.channel(channel)?.ready_id()? {
         let id = table.id(ready)?;
         let event = match &id.role {
             Role::Listening(listener) => match listener.next_request()? {
                 // Its requester is refused, and that is no reason for the listener to fail.
-                Some(request) if !binding::admits(id, request.peer_addr().ip()) => None,
+                Some(request) if !binding::admits(id, &request) => None,
                 Some(request) => {
                     on_request(table, ready, request).inspect_err(|error| call::explain(error)).ok()
                 }
@@ -104,17 +107,17 @@ pub fn next_event(table: &mut Table, channel: *mut rdma_event_channel) -> Result
 fn on_request(table: &mut Table, listen_id: *mut rdma_cm_id, request: ConnectionRequest) -> Result<Event> {
     let (theirs, peer, private_data) =
         (*request.offer(), request.peer_addr(), request.private_data().to_vec());
-    let (mtu, session) = (table.mtu_toward(peer.ip())?, table.session()?);
-    let device = &session.device;
-    let most = device.info().limits.max_read_depth as u8;
+    let (session, asked_for) = (table.session()?, request.local_addr()?);
+    let (source, mtu) = session.device.route(Some(asked_for.ip()), peer.ip())?;
+    let most = session.device.info().limits.max_read_depth as u8;
     let listener = table.id(listen_id)?;
     let mut id = Id::new(listener.public().ps, listener.public().context)?;
-    let bound = listener.local.unwrap_or(peer);
     // A requester that named a loopback address has that address itself.
-    let shown =
-        |ip| if bound.ip().is_loopback() && !device.info().gid.ip().is_loopback() { bound.ip() } else { ip };
-    id.set_local((shown(device.info().gid.ip()), bound.port()).into());
-    id.set_peer(peer, (shown(peer.ip()), peer.port()).into(), mtu);
+    let loopback =
+        listener.local.map(|local| local.ip()).filter(|ip| ip.is_loopback() && !source.is_loopback());
+    id.set_local((loopback.unwrap_or(source), asked_for.port()).into());
+    id.set_peer(peer, (loopback.unwrap_or(peer.ip()), peer.port()).into(), mtu);
+    id.ours.endpoint.gid = source.into();
     id.session = Some(session.clone());
     (id.role, id.theirs, id.ack_timeout) = (Role::Requested(request), Some(theirs), listener.ack_timeout);
     id.ours.traffic_class = theirs.traffic_class;
@@ -125,7 +128,7 @@ fn on_request(table: &mut Table, listen_id: *mut rdma_cm_id, request: Connection
     event.public.listen_id = listen_id;
     let channel = if listener.is_synchronous() { std::ptr::null_mut() } else { listener.public().channel };
     let id = table.add_id(id, channel)?;
-    table.attach(id)?;
+    table.attach(id, source)?;
     table.id(id)?.publish_route();
     Ok(event)
 }

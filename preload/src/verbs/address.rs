@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::mem::{MaybeUninit, offset_of};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use adverb::{Address, CompletionFlags, Gid, Result, raw};
 
@@ -33,15 +34,15 @@ pub fn resolve(vector: &ibv_ah_attr) -> Result<Address> {
     query::check_port(vector.port_num)?;
     let (port, route) = (port::known()?, &vector.grh);
     if vector.is_global == 0 {
-        return gid_of_lid(&port, vector.dlid).map(Address::from);
+        let mut address = Address::from(gid_of_lid(&port, vector.dlid)?);
+        address.source = Some(port.info.gid);
+        return Ok(address);
     }
-    if port.gid(route.sgid_index.into()).is_none() {
+    let Some(source) = port.gid(route.sgid_index.into()) else {
         return Err(call::invalid(format!("the GID at index {} is empty; use 0", route.sgid_index)));
-    }
+    };
     let mut address = Address::from(Gid(route.dgid.raw));
-    if address.gid.ip().is_multicast() {
-        return Err(call::unsupported("multicast"));
-    }
+    address.source = Some(source.gid);
     address.traffic_class = Some(route.traffic_class).filter(|&class| class != 0);
     Ok(address)
 }
@@ -69,10 +70,18 @@ fn gid_of_lid(port: &Port, lid: u16) -> Result<Gid> {
     Ok(gid)
 }
 
-/// The address vector for a peer's GID.
-pub fn vector(gid: Gid, traffic_class: u8) -> ibv_ah_attr {
-    let grh =
-        ibv_global_route { dgid: ibv_gid { raw: gid.0 }, hop_limit: 64, traffic_class, ..Default::default() };
+/// The address vector for a peer's GID. It leaves from `source`, or else from any address of the peer's family.
+pub fn vector(source: Gid, gid: Gid, traffic_class: u8) -> ibv_ah_attr {
+    let index_in = |port: Arc<Port>| {
+        let alike = || {
+            port.gids()
+                .find(|(_, own)| own.gid.ip().is_ipv4() == gid.ip().is_ipv4())
+                .map(|(index, _)| index as u8)
+        };
+        port.index_of(source.ip()).or_else(alike)
+    };
+    let (dgid, sgid_index) = (ibv_gid { raw: gid.0 }, port::known().ok().and_then(index_in).unwrap_or(0));
+    let grh = ibv_global_route { dgid, sgid_index, hop_limit: 64, traffic_class, ..Default::default() };
     ibv_ah_attr { grh, is_global: 1, port_num: query::PORT, ..Default::default() }
 }
 
@@ -84,12 +93,14 @@ fn reply_vector(port: u8, wc: Option<&ibv_wc>, header: Option<&[u8; 40]>) -> Res
         return Err(call::invalid("the completion is not that of a UD receive"));
     }
     let header = call::required(header)?;
-    let (gid, class) = match (header[0] >> 4, header[20] >> 4) {
-        (6, _) => (Gid(std::array::from_fn(|i| header[8 + i])), header[0] << 4 | header[1] >> 4),
-        (_, 4) => (IpAddr::from([header[32], header[33], header[34], header[35]]).into(), header[21]),
+    let ipv6 = |at: usize| Gid(std::array::from_fn(|i| header[at + i]));
+    let ipv4 = |at: usize| Gid::from(IpAddr::from(std::array::from_fn::<_, 4, _>(|i| header[at + i])));
+    let (sender, own, class) = match (header[0] >> 4, header[20] >> 4) {
+        (6, _) => (ipv6(8), ipv6(24), header[0] << 4 | header[1] >> 4),
+        (_, 4) => (ipv4(32), ipv4(36), header[21]),
         _ => return Err(call::invalid("the 40 bytes are not the start of a UD receive buffer")),
     };
-    Ok(vector(gid, class & !ECN))
+    Ok(vector(own, sender, class & !ECN))
 }
 
 fn create(pd: &Pd, vector: &ibv_ah_attr) -> Result<*mut ibv_ah> {

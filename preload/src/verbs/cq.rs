@@ -20,9 +20,6 @@ pub const VECTORS: u32 = 1;
 /// Completions converted at a time.
 const BATCH: usize = 64;
 
-const IPV6_HEADER: u8 = 1;
-const IPV4_HEADER: u8 = 2;
-
 pub static QUEUES: Quota = Quota::new("max_cq", 1 << 16);
 
 pub type Cq = Object<Queue>;
@@ -31,8 +28,6 @@ pub struct Queue {
     pub raw: raw::CompletionQueue,
     /// Held by whoever polls. It guards the completion that the extended interface is reading.
     pub poller: Latch<Completion>,
-    /// What a UD receive reports as its service level.
-    header_type: u8,
     _channel: Option<Dependent>,
     _allotment: Allotment,
 }
@@ -41,14 +36,6 @@ impl Kind for Queue {
     type Public = ibv_cq_ex;
     const HANDLE: Option<usize> = Some(offset_of!(ibv_cq_ex, handle));
     const BUSY: &'static str = "a queue pair still uses the completion queue";
-}
-
-impl Queue {
-    /// RoCE has no service level. NICs put the kind of IP header there, and UCX reads the GRH by it.
-    #[inline]
-    pub fn service_level(&self, completion: &Completion) -> u8 {
-        if completion.flags.contains(CompletionFlags::GRH) { self.header_type } else { 0 }
-    }
 }
 
 /// Creates a queue whose C struct has the functions of `template`.
@@ -73,7 +60,6 @@ pub unsafe fn create(
     config.context = serial.0;
     let (allotment, session) = (QUEUES.take()?, adapter::session()?);
     let raw = session.device.create_cq(&config)?;
-    let header_type = if session.device.info().gid.ip().is_ipv4() { IPV4_HEADER } else { IPV6_HEADER };
     let public = ibv_cq_ex {
         context: context.cast(),
         channel: wanted.channel,
@@ -88,7 +74,7 @@ pub unsafe fn create(
         Some(session),
         serial,
         public,
-        Queue { raw, poller: Latch::default(), header_type, _channel: dependent, _allotment: allotment },
+        Queue { raw, poller: Latch::default(), _channel: dependent, _allotment: allotment },
     );
     if let Some((channel, events)) = channel.zip(cq.raw.event_fd()) {
         let cq = cq.as_c();
@@ -173,7 +159,7 @@ pub fn immediate(completion: &Completion) -> u32 {
 }
 
 #[inline]
-fn translate(queue: &Queue, completion: &Completion) -> ibv_wc {
+fn translate(completion: &Completion) -> ibv_wc {
     explain(completion);
     ibv_wc {
         wr_id: completion.id,
@@ -185,7 +171,7 @@ fn translate(queue: &Queue, completion: &Completion) -> ibv_wc {
         qp_num: completion.qpn,
         src_qp: completion.source_qpn,
         wc_flags: completion.flags.bits(),
-        sl: queue.service_level(completion),
+        sl: completion.service_level,
         ..Default::default()
     }
 }
@@ -205,7 +191,7 @@ pub unsafe extern "C" fn poll(cq: *mut ibv_cq, room: c_int, out: *mut ibv_wc) ->
         };
         for completion in &batch[..found] {
             // SAFETY: the poll wrote that many, and `out` has `room` entries.
-            unsafe { out.add(count).write(translate(cq, completion.assume_init_ref())) };
+            unsafe { out.add(count).write(translate(completion.assume_init_ref())) };
             count += 1;
         }
         if found < BATCH || count == room {

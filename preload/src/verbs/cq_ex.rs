@@ -85,7 +85,6 @@ fn advance(cq: &Cq, current: &mut Completion) -> c_int {
         Ok(0) => libc::ENOENT,
         Ok(_) => {
             cq::explain(current);
-            current.service_level = cq.service_level(current);
             // SAFETY: these two fields are the poller's too.
             unsafe { ((*cq.public()).status, (*cq.public()).wr_id) = (current.status.0, current.id) };
             0

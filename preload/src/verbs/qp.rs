@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use std::sync::Mutex;
 
 use adverb::raw::{self, QpQueues};
-use adverb::{Access, QpConfig, QpState, QpType, Result};
+use adverb::{Access, Error, Gid, QpConfig, QpState, QpType, Result};
 
 use super::batch::Batch;
 use super::cq::{self, Cq};
@@ -137,9 +137,22 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the verbs contract.
     call::errno("ibv_destroy_qp", || unsafe {
         let public = *call::required(qp.as_ref())?;
+        if Qp::from_c(qp).is_ok_and(|qp| qp.raw.attached().is_ok_and(|groups| !groups.is_empty())) {
+            return Err(Error::new(libc::EBUSY, "the queue pair is still attached to a multicast group"));
+        }
         let report = |qp: &Qp| qp.domain.session().reporter.testify_if(|| qp.carried_data());
         if Qp::destroy(qp, report)? { cq::discard_completions(&public) } else { Ok(()) }
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_attach_mcast(qp: Option<&Qp>, group: Option<&Gid>, _lid: u16) -> c_int {
+    call::errno("ibv_attach_mcast", || Qp::checked(qp)?.raw.attach(*call::required(group)?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_detach_mcast(qp: Option<&Qp>, group: Option<&Gid>, _lid: u16) -> c_int {
+    call::errno("ibv_detach_mcast", || Qp::checked(qp)?.raw.detach(*call::required(group)?))
 }
 
 /// 0: only a message's last byte is sure to come last, not each byte after the one before it.

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::mem::{MaybeUninit, offset_of};
 
-use adverb::{Error, Result};
+use adverb::{DeviceKind, Error, MAX_MULTICAST_GROUPS, Result};
 
 use super::{address, cq, domain, srq};
 use crate::abi::*;
@@ -45,6 +45,7 @@ unsafe fn write_sized<T>(out: *mut T, size: usize, value: &T) -> Result<()> {
 
 fn device_attributes(port: &Port) -> ibv_device_attr {
     let limits = &port.info.limits;
+    let groups = if port.info.kind == DeviceKind::Udp { MAX_MULTICAST_GROUPS } else { 0 };
     ibv_device_attr {
         fw_ver: c_text(env!("CARGO_PKG_VERSION")),
         node_guid: port.guid().to_be(),
@@ -72,6 +73,9 @@ fn device_attributes(port: &Port) -> ibv_device_attr {
         max_res_rd_atom: limits.max_read_depth * limits.max_qps,
         max_qp_init_rd_atom: limits.max_read_depth,
         atomic_cap: IBV_ATOMIC_HCA,
+        max_mcast_grp: groups,
+        max_mcast_qp_attach: groups.min(1) * limits.max_qps,
+        max_total_mcast_qp_attach: groups * limits.max_qps,
         max_ah: address::HANDLES.most,
         max_srq: srq::QUEUES.most,
         max_srq_wr: limits.max_queue_depth,

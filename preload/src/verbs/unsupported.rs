@@ -18,7 +18,6 @@ macro_rules! unsupported {
 }
 
 unsupported! {
-    "multicast": ibv_attach_mcast ibv_detach_mcast -> c_int = libc::EOPNOTSUPP;
     "enhanced connection establishment": ibv_query_ece ibv_set_ece -> c_int = libc::EOPNOTSUPP;
     "looking up MAC addresses": ibv_resolve_eth_l2_from_gid -> c_int = -libc::EOPNOTSUPP;
     "dma-buf memory": ibv_reg_dmabuf_mr -> *mut c_void = null_mut();

@@ -32,9 +32,9 @@ use crate::engine::{Notice, Notify, Path};
 use crate::error::Result;
 use crate::options::DeviceName;
 use crate::types::Gid;
-use crate::types::{Counters, CqConfig, DeviceInfo, Event};
+use crate::types::{Address, Counters, CqConfig, DeviceInfo, Event};
 use crate::wire::cm::Mad;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 #[derive(Clone)]
 pub struct Device(Arc<Shared>);
@@ -70,13 +70,26 @@ impl Device {
     }
 
     /// The way to the device at `to`, or why there is none.
-    pub fn path(&self, to: SocketAddr) -> Result<Path> {
-        self.0.path(&Gid::from(to.ip()).into(), to.port())
+    pub fn path(&self, from: Option<IpAddr>, to: SocketAddr) -> Result<Path> {
+        self.0.path(&Address { source: from.map(Gid::from), ..Gid::from(to.ip()).into() }, to.port())
+    }
+
+    /// The address that packets to `peer` leave from, and their largest path MTU.
+    pub fn route(&self, from: Option<IpAddr>, peer: IpAddr) -> Result<(IpAddr, u32)> {
+        self.0.route(from, peer)
+    }
+
+    pub fn other_addresses(&self) -> Vec<IpAddr> {
+        self.0.control.other_addresses()
+    }
+
+    pub fn rescan_addresses(&self) {
+        self.0.control.rescan();
     }
 
     /// Sends from queue pair 1. A failure is one more way to lose a datagram.
-    pub fn send_management(&self, to: SocketAddr, mad: &Mad) {
-        if let Ok(path) = self.path(to) {
+    pub fn send_management(&self, from: Option<IpAddr>, to: SocketAddr, mad: &Mad) {
+        if let Ok(path) = self.path(from, to) {
             self.0.driver.control(|engine| engine.send_management(&path, mad));
         }
     }

@@ -2,9 +2,10 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering, fence};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::posting::{OneAtATime, RecvQueue, SendQueue};
 use super::shared::Shared;
@@ -12,7 +13,7 @@ use super::{CompletionQueue, SharedReceiveQueue, Steering};
 use crate::engine::numbering;
 use crate::engine::{Flush, Path, QueueEnds, ReceiveSource, Receives};
 use crate::error::{Error, PostError, Result};
-use crate::link::Link;
+use crate::link::{GroupMembership, Link};
 use crate::transport::Parameters;
 use crate::types::{
     Address, Counters, DeviceKind, Endpoint, Gid, QpAttributes, QpConfig, QpState, QpType, RecvRequest,
@@ -29,6 +30,7 @@ pub struct QueuePair {
     state: Arc<AtomicU8>,
     sends: OneAtATime<SendQueue>,
     receives: Option<RecvQueue>,
+    groups: Mutex<BTreeMap<Gid, GroupMembership>>,
     _parents: ([CompletionQueue; 2], Option<SharedReceiveQueue>),
 }
 
@@ -84,6 +86,7 @@ impl QueuePair {
             state,
             sends: OneAtATime::new(sends),
             receives,
+            groups: Mutex::default(),
             _parents: (cqs.map(Clone::clone), srq.cloned()),
         })
     }
@@ -119,7 +122,8 @@ impl QueuePair {
     pub fn endpoint_toward(&self, peer: IpAddr) -> Result<Endpoint> {
         let mut endpoint = self.endpoint();
         if self.device.info.kind != DeviceKind::Shm {
-            endpoint.mtu = endpoint.mtu.min(self.device.path(&Gid::from(peer).into(), ROCE_PORT)?.route.mtu);
+            let (source, mtu) = self.device.route(None, peer)?;
+            (endpoint.gid, endpoint.mtu) = (source.into(), mtu_within(&self.config, mtu));
         }
         Ok(endpoint)
     }
@@ -134,6 +138,12 @@ impl QueuePair {
     }
 
     fn path_to(&self, address: &Address, qpn: u32) -> Result<Path> {
+        if address.gid.ip().is_multicast() {
+            return Err(Error::invalid(format!(
+                "{} is a multicast group, which only UD sends to",
+                address.gid
+            )));
+        }
         let port = match (address.udp_port, numbering::port_of(qpn)) {
             (0, Some(port)) => port,
             (0, None) => self.device.check_foreign_peer().map(|()| ROCE_PORT)?,
@@ -163,6 +173,35 @@ impl QueuePair {
         }
         let (state, first_psn) = (self.state.clone(), self.first_psn.clone());
         Ok(Steering { device: self.device.clone(), index: self.index(), state, first_psn })
+    }
+
+    pub fn attach(&self, group: Gid) -> Result<()> {
+        if self.config.qp_type != QpType::Ud || !group.ip().is_multicast() {
+            return Err(Error::invalid(format!(
+                "cannot attach to {group}: that takes a multicast address and a UD queue pair"
+            )));
+        }
+        let (membership, mut groups) = (self.device.control.join(group.ip())?, self.groups());
+        groups.insert(group, membership);
+        self.device.driver.control(|engine| engine.scheduler.attach(group.ip(), self.index()));
+        Ok(())
+    }
+
+    pub fn detach(&self, group: Gid) -> Result<()> {
+        let mut groups = self.groups();
+        groups
+            .remove(&group)
+            .ok_or_else(|| Error::invalid(format!("the queue pair is not attached to {group}")))?;
+        self.device.driver.control(|engine| engine.scheduler.detach(group.ip(), self.index()));
+        Ok(())
+    }
+
+    pub fn attached(&self) -> Vec<Gid> {
+        self.groups().keys().copied().collect()
+    }
+
+    fn groups(&self) -> MutexGuard<'_, BTreeMap<Gid, GroupMembership>> {
+        self.groups.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn query(&self) -> QpAttributes {
@@ -258,6 +297,7 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
+        self.attached().into_iter().for_each(|group| _ = self.detach(group));
         // Its rings are freed here, after the lock is released.
         let _pair = self.device.driver.control(|engine| engine.remove_pair(self.index()));
     }

@@ -1,7 +1,7 @@
 //! What all handles of one software device share. The last of them to go closes it.
 
 use std::hash::{BuildHasher, RandomState};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -18,7 +18,7 @@ use crate::memory::MAX_REGIONS;
 use crate::options::DeviceName;
 use crate::time::Interval;
 use crate::transport::{InFlight, MAX_MESSAGE, MAX_READ_DEPTH};
-use crate::types::{Address, Capabilities, DeviceInfo, DeviceKind, Limits, LinkLayer};
+use crate::types::{Address, Capabilities, DeviceInfo, DeviceKind, Gid, Limits, LinkLayer};
 use crate::wire::ROCE_PORT;
 use crate::wire::ip::{ECN_CAPABLE, ECN_MASK};
 
@@ -46,7 +46,8 @@ pub struct Shared {
     /// After the progress thread, which would compete with it.
     _closer: Closer,
     _reporter: Arc<Reporter>,
-    control: Arc<dyn Control>,
+    pub control: Arc<dyn Control>,
+    mtu_cap: u32,
     traffic_class: u8,
     secret: RandomState,
     serial: AtomicU64,
@@ -98,6 +99,7 @@ impl Shared {
             event_signal,
             progress,
             control,
+            mtu_cap: mtu_cap.unwrap_or(u32::MAX),
             traffic_class,
             secret: RandomState::new(),
             serial: AtomicU64::new(0),
@@ -117,13 +119,40 @@ impl Shared {
     /// The way to `address`, at `port`. This may block, so it is never called under the engine's lock.
     pub fn path(&self, address: &Address, port: u16) -> Result<Path> {
         let ip = address.gid.ip();
-        if ip.is_unspecified() || ip.is_multicast() {
+        if ip.is_unspecified() || ip.is_multicast() && self.info.kind != DeviceKind::Udp {
             let error = Error::invalid(format!("the peer's GID is {ip}, which is no host's address"));
             return Err(error.cure("RoCE is addressed by GID, so the peer must send its own"));
         }
         let traffic_class =
             address.traffic_class.map_or(self.traffic_class, |class| class & !ECN_MASK | ECN_CAPABLE);
-        Ok(Path { route: self.control.route(SocketAddr::new(ip, port))?, traffic_class })
+        let (peer, source) =
+            (SocketAddr::new(ip, port), address.source.map(Gid::ip).or_else(|| self.source_toward(ip)));
+        let route = match source.filter(|&source| source != self.info.gid.ip()) {
+            Some(source) => self.control.route_from(source, peer),
+            None => self.control.route(peer),
+        };
+        Ok(Path { route: route?, traffic_class })
+    }
+
+    /// The address that the kernel would send to `peer` from, if that is one of the device's further ones.
+    fn source_toward(&self, peer: IpAddr) -> Option<IpAddr> {
+        let others = Some(self.control.other_addresses()).filter(|others| !others.is_empty())?;
+        match crate::net::source_toward(peer) {
+            Ok(source) => others.contains(&source).then_some(source),
+            // A group or a link-local address has no route, but needs a source of its own family.
+            Err(_) => {
+                [self.info.gid.ip()].into_iter().chain(others).find(|own| own.is_ipv4() == peer.is_ipv4())
+            }
+        }
+    }
+
+    /// The address that packets to `peer` leave from, and their largest path MTU.
+    pub fn route(&self, from: Option<IpAddr>, peer: IpAddr) -> Result<(IpAddr, u32)> {
+        let route =
+            self.path(&Address { source: from.map(Gid::from), ..Gid::from(peer).into() }, ROCE_PORT)?.route;
+        Ok(route.source.map_or((self.info.gid.ip(), route.mtu.min(self.info.mtu)), |source| {
+            (source, route.mtu.min(self.mtu_cap))
+        }))
     }
 
     /// Waits until packets can leave on `path`. The connection manager, which serves many peers, repeats instead.

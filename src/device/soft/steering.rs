@@ -23,7 +23,7 @@ impl Steering {
     pub fn connect(&self, ours: &Offer, theirs: &Offer) -> Result<()> {
         let (peer, send_psn) = (&theirs.endpoint, Psn::new(theirs.endpoint.psn));
         let traffic_class = Some(theirs.traffic_class).filter(|&class| class != 0);
-        let destination = Address { traffic_class, ..peer.into() };
+        let destination = Address { traffic_class, source: Some(ours.endpoint.gid), ..peer.into() };
         let path = self.device.path(&destination, destination.udp_port)?;
         let receive = QpAttributes {
             destination: Some(destination),

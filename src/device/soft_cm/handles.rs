@@ -70,6 +70,10 @@ impl Request {
         self.connection.peer_addr()
     }
 
+    pub fn local_addr(&self) -> SocketAddr {
+        self.connection.local_addr()
+    }
+
     pub fn private_data(&self) -> &[u8] {
         &self.private_data
     }
@@ -86,6 +90,9 @@ impl Request {
         private_data: &[u8],
     ) -> Result<Connection> {
         let Connection { service, id, .. } = &self.connection;
+        let mut offer = *offer;
+        offer.endpoint.gid = self.local_addr().ip().into();
+        let offer = &offer;
         let steering = steering(service, offer, qp)?;
         let agreed = service.with(|state, now| {
             let is_wanted =
@@ -129,7 +136,9 @@ impl Connection {
         let steering = steering(&service, offer, qp)?;
         let flag = Flag::new()?;
         let id = service.with(|state, now| {
-            service.device().path(SocketAddr::new(peer.ip(), ROCE_PORT))?;
+            let source = Some(offer.endpoint.gid.ip()).filter(|ip| !ip.is_unspecified());
+            service.device().path(source, SocketAddr::new(peer.ip(), ROCE_PORT))?;
+            state.manager.other_addresses = service.device().other_addresses();
             let id = state.manager.connect(now, peer, offer, private_data, config);
             state.bindings.add(&state.manager, Source::Connection(id), flag.clone());
             state.bindings.steer(id, steering);

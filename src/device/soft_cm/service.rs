@@ -21,7 +21,7 @@ use crate::time::{Instant, Interval};
 use crate::transport::cm::{Manager, requester_port};
 use crate::types::ListenConfig;
 use crate::wire::ROCE_PORT;
-use crate::wire::cm::{Mad, Message, ServiceId};
+use crate::wire::cm::{IpHeader, Mad, Message, ServiceId};
 
 /// Datagrams handled in one hold of the lock.
 const BURST: usize = 64;
@@ -223,6 +223,7 @@ impl Shared {
             }
         }
         more |= state.relay.receive(self.epoll.as_fd(), &mut datagrams);
+        state.manager.other_addresses = self.device.other_addresses();
         datagrams.iter().for_each(|(source, mad)| state.manager.handle_datagram(now, *source, mad));
         state.manager.handle_lost_peers(now, &lost);
 
@@ -238,15 +239,23 @@ impl Shared {
 
     /// Returns true if the datagram is another process's on this address.
     fn hand_on(&self, state: &State, source: IpAddr, mad: &Mad) -> bool {
-        let service = match mad.message {
-            Message::Req(req) => Some(req.service),
-            Message::SidrReq(req) => Some(req.service),
-            _ => None,
+        let (service, header) = match &mad.message {
+            Message::Req(req) => (Some(req.service), IpHeader::parse(&req.private_data)),
+            Message::SidrReq(req) => (Some(req.service), IpHeader::parse(&req.private_data)),
+            _ => (None, None),
         };
+        // A device has its reservations under its main address, which may be any of ours.
+        let named =
+            header.map(|(header, _)| header.destination.to_canonical()).filter(|&ip| ip != self.local.ip());
         let service =
             service.filter(|&service| !state.manager.is_listening(service)).map(Reservation::Service);
         let device = requester_port(mad).filter(|&port| port != self.local.port()).map(Reservation::Device);
-        service.or(device).is_some_and(|reservation| state.relay.hand_on(reservation, source, mad))
+        service.or(device).is_some_and(|reservation| {
+            named
+                .into_iter()
+                .chain([self.local.ip()])
+                .any(|ip| state.relay.hand_on(ip, reservation, source, mad))
+        })
     }
 }
 
@@ -254,8 +263,8 @@ impl State {
     /// Queue pairs move before messages go, so that their last ACK is ahead of a DREQ.
     pub fn flush(&mut self, now: Instant) {
         self.bindings.update(&mut self.manager, now);
-        while let Some((to, mad)) = self.manager.poll_transmit() {
-            self.device.send_management(to, &mad);
+        while let Some((from, to, mad)) = self.manager.poll_transmit() {
+            self.device.send_management(from, to, &mad);
         }
     }
 
@@ -265,7 +274,8 @@ impl State {
         let taken =
             || UdpSocket::bind((ip, ROCE_PORT)).is_err_and(|e| e.raw_os_error() == Some(libc::EADDRINUSE));
         if self.stand_in.is_none() && !taken() {
-            let device = DeviceName::parse(&format!("udp:{ip},port={ROCE_PORT}"))
+            let addresses = if self.device.other_addresses().is_empty() { "one" } else { "all" };
+            let device = DeviceName::parse(&format!("udp:{ip},port={ROCE_PORT},addresses={addresses}"))
                 .and_then(|name| soft::Device::open(name, ""));
             self.stand_in = device.and_then(|device| Service::open(&device)).ok();
         }

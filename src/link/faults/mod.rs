@@ -193,8 +193,13 @@ impl Link for Faults {
 
     fn receive(&mut self, mut deliver: impl FnMut(&Origin, Arrived<'_>)) -> bool {
         for (route, hello) in self.breaker.iter_mut().flat_map(Breaker::take_bounced) {
-            let origin =
-                Origin { source: route.peer, traffic_class: 0, hop_limit: 0, next_hop: route.next_hop };
+            let origin = Origin {
+                source: route.peer,
+                traffic_class: 0,
+                hop_limit: 0,
+                next_hop: route.next_hop,
+                destination: route.source,
+            };
             deliver(&origin, Arrived::Refused(&hello));
         }
         self.link.receive(deliver)

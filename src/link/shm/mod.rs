@@ -148,8 +148,13 @@ impl Link for Shm {
                 continue;
             }
             received = true;
-            let mut origin =
-                Origin { source: *source, traffic_class: 0, hop_limit: 64, next_hop: NextHop::default() };
+            let mut origin = Origin {
+                source: *source,
+                traffic_class: 0,
+                hop_limit: 64,
+                next_hop: NextHop::default(),
+                destination: None,
+            };
             let drained = ring.drain(BURST_BYTES, |traffic_class, packet| {
                 origin.traffic_class = traffic_class;
                 deliver(&origin, Arrived::Packet(packet));

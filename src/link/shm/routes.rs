@@ -110,7 +110,13 @@ impl Control for Routes {
                 receivers.insert(receiver)
             }
         };
-        Ok(Route { peer: id.address(), mtu: MTU, datagram: 0, next_hop: NextHop(receivers[slot].ticket) })
+        Ok(Route {
+            peer: id.address(),
+            mtu: MTU,
+            datagram: 0,
+            next_hop: NextHop(receivers[slot].ticket),
+            source: None,
+        })
     }
 
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {

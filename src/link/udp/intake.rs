@@ -24,13 +24,13 @@ pub struct Intake {
     was_long: bool,
     /// For whole segments, and for short last ones.
     seeds: [SeedCache; 2],
-    seeded_port: u16,
+    seeded_for: Option<SocketAddr>,
 }
 
 impl Default for Intake {
     fn default() -> Self {
         let bytes = vec![0; SLOTS * SLOT_LEN].into();
-        Self { bytes, streak: 0, was_long: false, seeds: Default::default(), seeded_port: 0 }
+        Self { bytes, streak: 0, was_long: false, seeds: Default::default(), seeded_for: None }
     }
 }
 
@@ -50,7 +50,7 @@ impl Intake {
         let (local, mut received) = (socket.local(), false);
         socket.receive::<SLOTS>(&mut self.bytes[..slots * SLOT_LEN], |datagram, bytes| {
             (received, self.was_long) = (true, bytes.len() > LONG);
-            if core::mem::replace(&mut self.seeded_port, local.port()) != local.port() {
+            if self.seeded_for.replace(local) != Some(local) {
                 self.seeds = Default::default();
             }
             unpack(datagram, bytes, local, &mut self.seeds, counters, deliver);

@@ -1,26 +1,35 @@
 //! Ordinary UDP sockets: no root, no module, no set-up.
 
+mod directory;
+mod further;
 mod intake;
 mod lanes;
 mod queue;
 mod socket;
+mod station;
 
-use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, UdpSocket};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use directory::Directory;
+use further::Further;
 use intake::Intake;
 use lanes::Lanes;
 use queue::Queue;
 use socket::Socket;
+use station::{Station, Tuning};
 
-use super::{Arrived, Batch, Capacity, Control, Lane, Link, NextHop, Opened, Origin, Properties, Route};
+use super::{
+    Arrived, Batch, Capacity, Control, GroupMembership, Lane, Link, NextHop, Opened, Origin, Properties,
+    Route,
+};
 use crate::error::{Error, Result};
 use crate::net::{self, LocalAddress};
 use crate::options::Options;
 use crate::types::{Counters, DeviceKind};
-use crate::wire::{ROCE_PORT, ip, ports};
+use crate::wire::{ip, ports};
 
 const DEFAULT_BUFFER: u32 = 4 << 20;
 /// More in flight only pushes the kernel's copies out of the cache.
@@ -34,21 +43,13 @@ const IDLE_ROUNDS: u64 = 256;
 /// ...unless something has come there within this many.
 const BUSY_ROUNDS: u64 = 1 << 16;
 
-/// Where the device receives.
-struct Sockets {
-    /// With port 4791. It closes first, so that whoever gets that port next can have this one too.
-    alternate: Option<Socket>,
-    main: Socket,
-}
-
-impl Sockets {
-    fn all(&self) -> impl Iterator<Item = &Socket> {
-        [&self.main].into_iter().chain(&self.alternate)
-    }
-}
-
 pub struct Udp {
-    sockets: Arc<Sockets>,
+    /// At the main address.
+    home: Arc<Station>,
+    further: Further,
+    /// Where the queue's packets leave from, and what routes call that.
+    sender: Arc<Station>,
+    sender_hop: NextHop,
     queue: Queue,
     lanes: Lanes,
     intake: Intake,
@@ -60,7 +61,8 @@ pub struct Udp {
 }
 
 struct UdpControl {
-    sockets: Arc<Sockets>,
+    home: Arc<Station>,
+    directory: Arc<Directory>,
     address: LocalAddress,
 }
 
@@ -69,22 +71,19 @@ pub fn open(target: &str, options: &mut Options, traffic_class: u8) -> Result<Op
     let port = options.number("port", 0..=u16::MAX)?;
     let offload = options.switch("gso")?.unwrap_or(true);
     let buffer = options.number("buffer", 32_768..=1 << 29)?;
+    let has_all_addresses = options.all_addresses()?;
     let address = LocalAddress::find(target)?;
 
     let failed = |cause| Error::os(format_args!("set up a UDP socket on {}", address.ip), cause);
-    let (main, alternate) = bind(&address, port)?;
-    let main = Socket::new(main, traffic_class).map_err(failed)?;
-    let alternate = alternate.map(|bound| Socket::new(bound, traffic_class)).transpose().map_err(failed)?;
-    let (local, size) = (main.local(), buffer.unwrap_or(DEFAULT_BUFFER));
-    let granted = main.size_buffers(size).map_err(failed)?;
-    let (segments, merges) = (offload && main.probe_segmentation(), main.enable_merging());
-    // Without it a dead peer passes for a stopped one.
-    let _ = main.report_errors();
-    if let Some(alternate) = &alternate {
-        alternate.size_buffers(size).map_err(failed)?;
-        alternate.enable_merging();
-    }
-    let sockets = Arc::new(Sockets { alternate, main });
+    let others = if has_all_addresses { address.others()? } else { Vec::new() };
+    let tuning = Tuning { traffic_class, buffer: buffer.unwrap_or(DEFAULT_BUFFER) };
+    let bound = station::bind_first(&address, &others, port)?;
+    let home = Arc::new(Station::new(bound, address.index, tuning, None).map_err(failed)?);
+    let (local, granted) = (home.main.local(), home.main.size_buffers(tuning.buffer).map_err(failed)?);
+    let (segments, merges) = (offload && home.main.probe_segmentation(), home.main.enable_merging());
+    let directory =
+        Arc::new(Directory::new(address.clone(), local.port(), tuning, has_all_addresses).map_err(failed)?);
+    directory.rescan();
 
     // A packet that was not merged takes up to twice its size.
     let bytes = (granted / 2).min(if buffer.is_some() { u32::MAX } else { MOST_IN_FLIGHT });
@@ -105,37 +104,18 @@ pub fn open(target: &str, options: &mut Options, traffic_class: u8) -> Result<Op
         capacity: Capacity { packets: (2 * bytes / SMALL_PACKET_CHARGE).max(1), bytes },
     };
     let link = Udp {
-        sockets: sockets.clone(),
+        home: home.clone(),
+        further: Further::new(directory.clone()),
+        sender: home.clone(),
+        sender_hop: NextHop::default(),
         queue: Queue::new(local, segments),
-        lanes: Lanes::new(segments, size),
+        lanes: Lanes::new(segments, tuning.buffer),
         intake: Intake::default(),
         alternate_idle: BUSY_ROUNDS,
         has_slept: false,
         counters: Counters::default(),
     };
-    Ok(Opened { link, control: Box::new(UdpControl { sockets, address }), properties })
-}
-
-/// Port 4791 is taken only with its alternate, so that no other program can answer there in this device's name.
-fn bind(address: &LocalAddress, port: Option<u16>) -> Result<(UdpSocket, Option<UdpSocket>)> {
-    let bind_to = |port| UdpSocket::bind(address.scoped(address.ip, port));
-    let try_port =
-        |port| Ok((bind_to(port)?, (port == ROCE_PORT).then(|| bind_to(ports::ALTERNATE)).transpose()?));
-    let is_taken = |result: &io::Result<_>| result.as_ref().is_err_and(|e| e.kind() == ErrorKind::AddrInUse);
-    let result = match port {
-        Some(port) => try_port(port),
-        None => {
-            ports::candidates().map(try_port).find(|result| !is_taken(result)).unwrap_or_else(|| try_port(0))
-        }
-    };
-    result.map_err(|cause| {
-        let cure = match cause.kind() {
-            ErrorKind::AddrInUse => "leave out `port=` to take a free one, or see who has it with `ss -ulpn`",
-            ErrorKind::AddrNotAvailable => "check with `ip address` that it is up and no longer tentative",
-            _ => "check `ulimit -n`, and that this process may open sockets",
-        };
-        Error::os(format_args!("bind a UDP socket to {}", address.ip), cause).cure(cure)
-    })
+    Ok(Opened { link, control: Box::new(UdpControl { home, directory, address }), properties })
 }
 
 /// Whether a batch may have failed only for being one.
@@ -152,8 +132,11 @@ impl Link for Udp {
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
+        if !self.send_by(route) {
+            return false;
+        }
         while !self.queue.make_room(route.peer, traffic_class, length) {
-            if !self.queue.transmit(&self.sockets.main, &mut self.counters) {
+            if !self.queue.transmit(&self.sender.main, &mut self.counters) {
                 return false;
             }
         }
@@ -163,12 +146,15 @@ impl Link for Udp {
 
     #[inline(always)]
     fn send_batch(&mut self, batch: &Batch<'_>, fill: impl FnMut(usize, &mut [u8])) -> usize {
-        self.lanes.send(&self.sockets.main, batch, &mut self.counters, fill)
+        if !self.send_by(batch.route) {
+            return 0;
+        }
+        self.lanes.send(&self.sender.main, batch, &mut self.counters, fill)
     }
 
     #[inline]
     fn flush(&mut self) -> bool {
-        self.queue.is_empty() || self.queue.transmit(&self.sockets.main, &mut self.counters)
+        self.queue.is_empty() || self.queue.transmit(&self.sender.main, &mut self.counters)
     }
 
     #[inline]
@@ -177,8 +163,8 @@ impl Link for Udp {
         let is_due = self.alternate_idle < BUSY_ROUNDS
             || self.alternate_idle.is_multiple_of(IDLE_ROUNDS)
             || self.has_slept;
-        let (mut next, mut received) = (Some(&self.sockets.main), false);
-        let mut alternate = self.sockets.alternate.as_ref().filter(|_| is_due);
+        let (mut next, mut received) = (Some(&self.home.main), false);
+        let mut alternate = self.home.alternate.as_ref().filter(|_| is_due);
         while let Some(socket) = next {
             let found = self.intake.receive(socket, &mut self.counters, &mut deliver);
             if found && socket.local().port() == ports::ALTERNATE {
@@ -186,22 +172,26 @@ impl Link for Udp {
             }
             (received, next) = (received | found, alternate.take());
         }
+        if self.further.exist() && self.further.begin_round(self.has_slept) {
+            received |= self.further.receive(&mut self.intake, &mut self.counters, &mut deliver);
+        }
         self.has_slept = false;
         received
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
         self.has_slept = true;
-        !self.sockets.main.may_have_errors()
+        !self.home.main.may_have_errors()
     }
 
     fn report_hop_limits(&mut self) {
         // Every kernel has the option.
-        let _ = self.sockets.main.report_hop_limits();
+        let _ = self.home.main.report_hop_limits();
+        self.further.directory.report_hop_limits();
     }
 
     fn open_lane(&mut self, route: &Route, held: usize) -> Option<Lane> {
-        self.lanes.open(&self.sockets.main, route.peer, held)
+        self.send_by(route).then(|| self.lanes.open(&self.sender.main, route.peer, held))?
     }
 
     fn close_lane(&mut self, lane: Lane) {
@@ -210,24 +200,73 @@ impl Link for Udp {
 
     fn counters(&self) -> Counters {
         Counters {
-            dropped_overflow: self.sockets.all().map(|socket| u64::from(socket.drops())).sum(),
+            dropped_overflow: self
+                .home
+                .sockets()
+                .chain(self.further.sockets())
+                .map(|socket| u64::from(socket.drops()))
+                .sum(),
             ..self.counters
         }
     }
 }
 
+impl Udp {
+    /// Makes the station that `route` leaves from the sender. Returns false if that has to wait.
+    #[inline(always)]
+    fn send_by(&mut self, route: &Route) -> bool {
+        route.next_hop == self.sender_hop || self.change_sender(route.next_hop)
+    }
+
+    #[cold]
+    fn change_sender(&mut self, next_hop: NextHop) -> bool {
+        let station = if next_hop == NextHop::default() {
+            Some(self.home.clone())
+        } else {
+            self.further.sender(next_hop)
+        };
+        let Some(station) = station.filter(|_| self.flush()) else { return false };
+        self.queue.set_local(station.main.local());
+        (self.sender, self.sender_hop) = (station, next_hop);
+        true
+    }
+}
+
+fn route(from: &LocalAddress, peer: SocketAddr) -> Result<Route> {
+    let is_group = peer.ip().is_multicast() && peer.is_ipv4() == from.ip.is_ipv4();
+    let ip_mtu = if is_group { net::interface_mtu(&from.interface) } else { from.ip_mtu_toward(peer.ip()) }?;
+    Ok(Route {
+        peer: from.scoped(peer.ip(), peer.port()),
+        source: None,
+        mtu: net::path_mtu(ip_mtu, peer.ip(), &format!("the route to {}", peer.ip()))?,
+        datagram: (ip_mtu as usize - ip::headers_len(peer.ip())).min(MAX_DATAGRAM) as u16,
+        next_hop: NextHop::default(),
+    })
+}
+
 impl Control for UdpControl {
     fn route(&self, peer: SocketAddr) -> Result<Route> {
-        let ip_mtu = self.address.ip_mtu_toward(peer.ip())?;
-        Ok(Route {
-            peer: self.address.scoped(peer.ip(), peer.port()),
-            mtu: net::path_mtu(ip_mtu, peer.ip(), &format!("the route to {}", peer.ip()))?,
-            datagram: (ip_mtu as usize - ip::headers_len(peer.ip())).min(MAX_DATAGRAM) as u16,
-            next_hop: NextHop::default(),
-        })
+        route(&self.address, peer)
+    }
+
+    fn route_from(&self, source: IpAddr, peer: SocketAddr) -> Result<Route> {
+        let (next_hop, address) = self.directory.find(source)?;
+        Ok(Route { source: Some(source), next_hop, ..route(&address, peer)? })
+    }
+
+    fn other_addresses(&self) -> Vec<IpAddr> {
+        self.directory.addresses()
+    }
+
+    fn rescan(&self) {
+        self.directory.rescan();
+    }
+
+    fn join(&self, group: IpAddr) -> Result<GroupMembership> {
+        self.directory.join(group)
     }
 
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {
-        self.sockets.all().map(Socket::as_fd).collect()
+        self.home.sockets().map(Socket::as_fd).chain([self.directory.epoll.as_fd()]).collect()
     }
 }

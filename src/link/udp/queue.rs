@@ -56,6 +56,11 @@ impl Queue {
         self.batches.is_empty()
     }
 
+    /// The address that later packets leave from. The queue must be empty.
+    pub fn set_local(&mut self, local: SocketAddr) {
+        (self.local, self.seeds) = (local, Default::default());
+    }
+
     /// Readies the last batch for a packet, or begins one. Returns false if the queue must be transmitted first.
     #[inline]
     pub fn make_room(&mut self, peer: SocketAddr, traffic_class: u8, length: usize) -> bool {

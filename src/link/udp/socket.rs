@@ -7,7 +7,7 @@
 
 use std::io;
 use std::mem::{self, MaybeUninit};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use std::ptr;
@@ -32,6 +32,8 @@ type ControlBuffer = [u64; 9];
 pub struct Socket {
     inner: CloseOnFork<UdpSocket>,
     local: SocketAddr,
+    /// How its datagrams' origins name it: see [`Self::numbered`].
+    destination: (Option<IpAddr>, NextHop),
     /// Some call has failed, perhaps for an ICMP error that now waits in the error queue.
     may_have_errors: AtomicBool,
     /// What the socket sends with, so that most packets need no control message.
@@ -65,6 +67,7 @@ impl Socket {
     pub fn new(inner: UdpSocket, traffic_class: u8) -> io::Result<Self> {
         let socket = Self {
             local: inner.local_addr()?,
+            destination: Default::default(),
             may_have_errors: false.into(),
             inner: CloseOnFork::new(inner),
             traffic_class,
@@ -87,6 +90,23 @@ impl Socket {
     #[inline]
     pub fn local(&self) -> SocketAddr {
         self.local
+    }
+
+    /// Makes it one of the device's further sockets, which `next_hop` stands for.
+    pub fn numbered(mut self, next_hop: NextHop) -> Self {
+        self.destination = (Some(self.local.ip()), next_hop);
+        self
+    }
+
+    /// Lets what it sends to a group leave by `interface`, and cross routers.
+    pub fn send_to_groups_by(&self, interface: u32) -> io::Result<()> {
+        const HOP_LIMIT: c_int = 64;
+        if self.local.is_ipv4() {
+            // Here the address that it is bound to chooses the interface.
+            return self.set(libc::SOL_IP, libc::IP_MULTICAST_TTL, HOP_LIMIT);
+        }
+        self.set(libc::SOL_IPV6, libc::IPV6_MULTICAST_IF, interface as c_int)?;
+        self.set(libc::SOL_IPV6, libc::IPV6_MULTICAST_HOPS, HOP_LIMIT)
     }
 
     pub fn traffic_class(&self) -> u8 {
@@ -331,7 +351,13 @@ impl Socket {
                 (Ipv6Addr::from(from.sin6_addr.s6_addr), u16::from_be(from.sin6_port)).into()
             }
         };
-        let origin = Origin { source, traffic_class: 0, hop_limit: 0, next_hop: NextHop::default() };
+        let origin = Origin {
+            source,
+            traffic_class: 0,
+            hop_limit: 0,
+            next_hop: self.destination.1,
+            destination: self.destination.0,
+        };
         let (mut datagram, mut errno) = (Datagram { origin, segment: length }, 0);
         // SAFETY: the kernel has filled the buffer with whole control messages, each padded to at least an `int`.
         unsafe {

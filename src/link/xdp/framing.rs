@@ -90,7 +90,7 @@ impl Framing {
     pub fn new(ours: Envelope) -> Self {
         let unused = Template::new(
             &ours,
-            Route { peer: ours.source, mtu: 0, datagram: 0, next_hop: NextHop::default() },
+            Route { peer: ours.source, mtu: 0, datagram: 0, next_hop: NextHop::default(), source: None },
             NextHop::default(),
             Lane::SHARED,
             0,

@@ -52,6 +52,7 @@ impl Loopback {
                 traffic_class,
                 hop_limit: HOP_LIMIT,
                 next_hop: super::OURSELVES,
+                destination: None,
             };
             deliver(
                 &origin,

@@ -241,7 +241,13 @@ impl Link for Xdp {
 impl Control for XdpControl {
     fn route(&self, peer: SocketAddr) -> Result<Route> {
         if peer == self.local {
-            return Ok(Route { peer, mtu: self.mtu, datagram: self.datagram, next_hop: OURSELVES });
+            return Ok(Route {
+                peer,
+                mtu: self.mtu,
+                datagram: self.datagram,
+                next_hop: OURSELVES,
+                source: None,
+            });
         }
         let (via, ip_mtu) = self.router.way_to(peer.ip().to_canonical())?;
         let mtu = net::path_mtu(ip_mtu, peer.ip(), &format!("the route to {}", peer.ip()))?.min(self.mtu);
@@ -250,7 +256,7 @@ impl Control for XdpControl {
             Via::Neighbour(hop) => self.neighbours.follow(hop)?,
             Via::Sibling(mac) => framing::next_hop(mac),
         };
-        Ok(Route { peer, mtu, datagram, next_hop })
+        Ok(Route { peer, mtu, datagram, next_hop, source: None })
     }
 
     fn await_next_hop(&self, route: &Route) -> Result<()> {

@@ -169,7 +169,13 @@ impl Lookup {
     pub fn receive(&mut self, deliver: &mut impl FnMut(&Origin, Arrived<'_>)) -> bool {
         let Some((source, quoted)) = self.refusals.pop() else { return false };
         lower(&self.shared.refusals);
-        let origin = Origin { source, traffic_class: 0, hop_limit: 0, next_hop: NextHop::default() };
+        let origin = Origin {
+            source,
+            traffic_class: 0,
+            hop_limit: 0,
+            next_hop: NextHop::default(),
+            destination: None,
+        };
         deliver(&origin, Arrived::Refused(&quoted));
         true
     }

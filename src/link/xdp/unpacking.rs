@@ -32,8 +32,13 @@ impl Unpacker {
             return;
         };
         let Envelope { source, traffic_class, hop_limit, source_mac, .. } = envelope;
-        let origin =
-            Origin { source, traffic_class, hop_limit, next_hop: super::framing::next_hop(source_mac) };
+        let origin = Origin {
+            source,
+            traffic_class,
+            hop_limit,
+            next_hop: super::framing::next_hop(source_mac),
+            destination: None,
+        };
         let (headers, packet) = (&frame[envelope.ip_at()..payload.start], &frame[payload]);
         if packet[0] == DATAGRAM {
             deliver(&origin, Arrived::Datagrams(packet));

@@ -162,10 +162,10 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// The requester's port and the program's bytes, if it is meant for `local`.
-    pub fn addressed_to(&self, local: IpAddr) -> Option<(u16, &'a [u8])> {
+    /// The address that it is meant for, the requester's port and the program's bytes.
+    pub fn addressing(&self) -> Option<(IpAddr, u16, &'a [u8])> {
         let (header, rest) = IpHeader::parse(self.private_data)?;
-        (header.destination.to_canonical() == local).then_some((header.source.port(), rest))
+        Some((header.destination.to_canonical(), header.source.port(), rest))
     }
 
     /// A refusal that needs no state.

@@ -65,7 +65,8 @@ impl Manager {
             let why = if reason == RejectReason::UNSUPPORTED { NEEDS_STANDARD_PORT } else { &[] };
             // Only the owner of port 4791 speaks for the whole address.
             if reason != RejectReason::INVALID_SERVICE || self.local.port() == ROCE_PORT {
-                self.send(device, transaction, request.refusal(reason, why));
+                let from = request.addressing().map(|(ip, ..)| ip).filter(|&ip| self.has_address(ip));
+                self.send(from, device, transaction, request.refusal(reason, why));
             }
         }
     }
@@ -78,8 +79,10 @@ impl Manager {
     ) -> Result<(), RejectReason> {
         let service = request.service;
         let listener = self.listeners.get(&service).ok_or(RejectReason::INVALID_SERVICE)?;
-        let (port, private_data) =
-            request.addressed_to(self.local.ip()).ok_or(RejectReason::INVALID_SERVICE)?;
+        let (ip, port, private_data) = request
+            .addressing()
+            .filter(|&(ip, ..)| self.has_address(ip))
+            .ok_or(RejectReason::INVALID_SERVICE)?;
         let offer = request.offer?;
         if offer.qp_type != listener.config.qp_type {
             return Err(RejectReason::INVALID_TRANSPORT);
@@ -91,8 +94,7 @@ impl Manager {
         if listener.waiting.len() >= listener.config.backlog as usize {
             return Ok(());
         }
-        let (local, peer) =
-            (SocketAddr::new(self.local.ip(), service.port()), SocketAddr::new(device.ip(), port));
+        let (local, peer) = (SocketAddr::new(ip, service.port()), SocketAddr::new(device.ip(), port));
         let connection = Connection {
             peer_offer: Some(offer),
             private_data: private_data.to_vec(),
@@ -190,6 +192,7 @@ impl Manager {
                 let (local_id, remote_id) = (rep.remote_id, rep.local_id);
                 let (subject, reason) = (Subject::REP, RejectReason::INVALID_ID);
                 self.send(
+                    None,
                     device,
                     transaction,
                     Rej { local_id, remote_id, subject, reason, ..Rej::default() }.into(),
@@ -222,6 +225,7 @@ impl Manager {
 
     fn on_dreq(&mut self, now: Instant, device: SocketAddr, transaction: u64, dreq: &Dreq) {
         let found = self.find(device.ip(), dreq.remote_id, dreq.local_id);
+        let from = found.map(|(id, _)| self.connection(id).local_addr.ip());
         match found.filter(|&(id, _)| self.connection(id).offer.endpoint.qpn == dreq.remote_qpn) {
             Some((id, State::Accepting)) => {
                 // The RTU was lost, and data may have come already.
@@ -237,7 +241,12 @@ impl Manager {
             _ => {}
         }
         // An unknown connection is confirmed too, since the first DREP may have been lost.
-        self.send(device, transaction, Drep { local_id: dreq.remote_id, remote_id: dreq.local_id }.into());
+        self.send(
+            from,
+            device,
+            transaction,
+            Drep { local_id: dreq.remote_id, remote_id: dreq.local_id }.into(),
+        );
         let is_repeat = found.is_none_or(|(_, state)| state == State::Closed);
         self.copy_to_later_ports((is_repeat && device.port() == ROCE_PORT).into());
     }

@@ -28,7 +28,7 @@ mod tests;
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::vec::Vec;
-use core::net::SocketAddr;
+use core::net::{IpAddr, SocketAddr};
 
 pub use compose::{PrivateDataLimits, requester_port};
 pub use connection::{Connection, Failure};
@@ -67,6 +67,9 @@ pub enum Source {
     Connection(Id),
 }
 
+/// Where a datagram leaves from, unless the route may choose; where it goes; and the datagram.
+pub type Transmit = (Option<IpAddr>, SocketAddr, Mad);
+
 struct Listener {
     config: ListenConfig,
     waiting: VecDeque<Id>,
@@ -76,6 +79,8 @@ struct Listener {
 pub struct Manager {
     /// Where the device receives.
     local: SocketAddr,
+    /// The addresses that it has besides.
+    pub other_addresses: Vec<IpAddr>,
     guid: u64,
     random: Box<dyn FnMut() -> u32 + Send>,
     listeners: BTreeMap<ServiceId, Listener>,
@@ -85,7 +90,7 @@ pub struct Manager {
     timers: BTreeSet<(Instant, Id)>,
     /// Connections that the program has let go, by when.
     released: BTreeSet<(Instant, Id)>,
-    transmits: VecDeque<(SocketAddr, Mad)>,
+    transmits: VecDeque<Transmit>,
     wakeups: BTreeSet<Source>,
 }
 
@@ -95,6 +100,7 @@ impl Manager {
         let guid = 0x02 << 56 | u64::from(random()) << 24 | u64::from(random() >> 8);
         Self {
             local,
+            other_addresses: Vec::new(),
             guid,
             random,
             listeners: BTreeMap::new(),
@@ -107,8 +113,12 @@ impl Manager {
         }
     }
 
-    /// The next datagram to send, with where to.
-    pub fn poll_transmit(&mut self) -> Option<(SocketAddr, Mad)> {
+    fn has_address(&self, ip: IpAddr) -> bool {
+        ip == self.local.ip() || self.other_addresses.contains(&ip)
+    }
+
+    /// The next datagram to send.
+    pub fn poll_transmit(&mut self) -> Option<Transmit> {
         self.transmits.pop_front()
     }
 
@@ -188,16 +198,16 @@ impl Manager {
     }
 
     /// `device` has port 0 if it is another stack's, or not yet known.
-    fn send(&mut self, mut device: SocketAddr, transaction: u64, message: Message) {
+    fn send(&mut self, from: Option<IpAddr>, mut device: SocketAddr, transaction: u64, message: Message) {
         if device.port() == 0 {
             device.set_port(ROCE_PORT);
         }
-        self.transmits.push_back((device, Mad { transaction, udp_port: self.local.port(), message }));
+        self.transmits.push_back((from, device, Mad { transaction, udp_port: self.local.port(), message }));
     }
 
     fn tell_peer(&mut self, id: Id, message: Message) {
         let connection = self.connection(id);
-        self.send(connection.device, connection.transaction, message);
+        self.send(Some(connection.local_addr.ip()), connection.device, connection.transaction, message);
     }
 
     /// Sends the message that is to be repeated from now on.
@@ -226,9 +236,11 @@ impl Manager {
 
     /// If the last datagram goes to port 4791, sends it to the first `count` later ports too.
     fn copy_to_later_ports(&mut self, count: u8) {
-        let Some(&(to, mad)) = self.transmits.back().filter(|(to, _)| to.port() == ROCE_PORT) else { return };
+        let Some(&(from, to, mad)) = self.transmits.back().filter(|(_, to, _)| to.port() == ROCE_PORT) else {
+            return;
+        };
         let later = (0..count).map(|slot| SocketAddr::new(to.ip(), ports::ALTERNATE + u16::from(slot)));
-        self.transmits.extend(later.map(|to| (to, mad)));
+        self.transmits.extend(later.map(|to| (from, to, mad)));
     }
 
     /// Ends the connections of the queue pairs with these numbers, whose peers have gone.

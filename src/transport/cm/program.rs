@@ -65,9 +65,11 @@ impl Manager {
     ) -> Id {
         let id = self.new_id();
         let port = if config.source_port == 0 { self.random_port() } else { config.source_port };
+        let source =
+            Some(offer.endpoint.gid.ip()).filter(|&ip| self.has_address(ip)).unwrap_or(self.local.ip());
         let mut connection = Connection::new(
             compose::service(offer.qp_type, peer.port()),
-            SocketAddr::new(self.local.ip(), port),
+            SocketAddr::new(source, port),
             peer,
             compose::transaction(self.local, id),
         );

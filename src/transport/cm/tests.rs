@@ -56,7 +56,7 @@ impl Network {
     fn run(&mut self, time: Interval) {
         let end = self.now + time;
         loop {
-            while let Some((from, (_, mut mad))) =
+            while let Some((from, (_, _, mut mad))) =
                 (0..2).find_map(|n| Some((n, self.sides[n].poll_transmit()?)))
             {
                 self.sent.push((from, mad));
@@ -376,7 +376,7 @@ fn only_the_peers_address_can_end_a_connection() {
 fn a_flood_of_requests_holds_bounded_memory() {
     let mut net = Network::rc(|_| 1);
     let honest = net.connect_to(PORT);
-    let (_, mut mad) = net.sides[CLIENT].poll_transmit().unwrap();
+    let (_, _, mut mad) = net.sides[CLIENT].poll_transmit().unwrap();
     for n in 1..=30_000u32 {
         let Message::Req(req) = &mut mad.message else { unreachable!() };
         req.local_id = n;
@@ -404,7 +404,7 @@ fn a_queue_pair_that_tries_again_does_not_look_stale_to_the_kernel() {
     let mut net = Network::rc(|_| 1);
     let guids = [0; 2].map(|_| {
         net.connect_to(PORT);
-        let Some((_, Mad { message: Message::Req(req), .. })) = net.sides[CLIENT].poll_transmit() else {
+        let Some((_, _, Mad { message: Message::Req(req), .. })) = net.sides[CLIENT].poll_transmit() else {
             panic!("no request was sent")
         };
         req.guid

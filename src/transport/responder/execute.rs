@@ -121,7 +121,8 @@ impl Executor {
             self.end_receive(host, failed(parameters, receive, Status::LOCAL_OPERATION), true);
             return Err(Refusal::BadReceive);
         }
-        if is_datagram && host.store_grh().is_err() || host.store_payload(Sink::Receive { offset }).is_err() {
+        let header_type = if is_datagram { host.store_grh() } else { Ok(0) };
+        if header_type.is_err() || host.store_payload(Sink::Receive { offset }).is_err() {
             self.end_receive(host, failed(parameters, receive, Status::LOCAL_PROTECTION), true);
             return Err(Refusal::BadReceive);
         }
@@ -137,6 +138,7 @@ impl Executor {
             if is_datagram {
                 completion.source_qpn = arrival.headers.deth.source_qp;
                 completion.flags |= CompletionFlags::GRH;
+                completion.service_level = header_type.unwrap_or(0);
             }
             self.end_receive(host, completion, arrival.headers.bth.solicited);
         } else {

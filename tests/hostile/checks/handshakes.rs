@@ -130,7 +130,7 @@ pub fn run(bytes: &[u8]) -> usize {
         for (at, side) in sides.iter_mut().enumerate() {
             side.manager.handle_timeout(now);
             established += side.collect();
-            sent.extend(std::iter::from_fn(|| side.manager.poll_transmit()).map(|(_, mad)| (at, mad)));
+            sent.extend(std::iter::from_fn(|| side.manager.poll_transmit()).map(|(_, _, mad)| (at, mad)));
         }
     }
     for Side { mut manager, held } in sides {
