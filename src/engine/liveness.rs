@@ -99,7 +99,7 @@ impl Scheduler {
                 continue;
             };
             peer.stop_waiting(&mut self.peers.neighbours, index, membership);
-            peer.credit.update(&mut membership.counted, InFlight::default());
+            peer.credit.update(&mut membership.share, InFlight::default());
             pair.transport.rewire(framed, now);
         }
         cursor = (0, 0);
@@ -292,7 +292,7 @@ impl<L: Link, H: Host> Engine<L, H> {
         scheduler.peers.leave(key, pair.transport.parameters().remote_qpn, index);
         let peer = &mut scheduler.peers.table[key as usize];
         peer.stop_waiting(&mut scheduler.peers.neighbours, index, &mut membership);
-        peer.credit.update(&mut membership.counted, InFlight::default());
+        peer.credit.update(&mut membership.share, InFlight::default());
         if peer.members == 0 {
             scheduler.idle_peers.insert(key);
         } else if !pair.transport.is_framed() {

@@ -6,12 +6,13 @@ use alloc::vec;
 use core::net::{IpAddr, Ipv4Addr, SocketAddr};
 use core::sync::atomic::AtomicU8;
 
+use super::credit::Share;
 use super::resources::Receives;
 use super::slots::{PostedSend, SGE_LEN};
 use crate::link::{NextHop, Route};
 use crate::queue::Consumer;
 use crate::time::Instant;
-use crate::transport::{self, InFlight};
+use crate::transport;
 use crate::types::Address;
 
 /// Where packets go, and in which class.
@@ -116,7 +117,7 @@ pub struct Membership {
     pub peer: u32,
     pub since: Instant,
     /// What it has taken of the peer's credit.
-    pub counted: InFlight,
+    pub share: Share,
     pub waiting: Option<Waiting>,
     /// It has failed, and the peer has yet to be told.
     pub must_tell_closed: bool,
@@ -124,7 +125,7 @@ pub struct Membership {
 
 impl Membership {
     pub fn new(peer: u32, since: Instant) -> Self {
-        Self { peer, since, counted: InFlight::default(), waiting: None, must_tell_closed: false }
+        Self { peer, since, share: Share::default(), waiting: None, must_tell_closed: false }
     }
 }
 

@@ -171,6 +171,10 @@ impl Scheduler {
     #[inline]
     pub(super) fn end_burst(&mut self, now: Instant) {
         if let Some(index) = self.receiving.take() {
+            let pair = self.pairs[index as usize].as_ref().filter(|pair| !pair.transport.is_framed());
+            if let Some(membership) = pair.and_then(|pair| pair.membership.as_ref()) {
+                self.peers.table[membership.peer as usize].credit.on_answer(now);
+            }
             self.review(index, now);
         }
     }
@@ -190,6 +194,11 @@ impl Scheduler {
 
     fn expire_pair(&mut self, index: u32, now: Instant) {
         let Some(pair) = self.pairs[index as usize].as_deref_mut() else { return };
+        if let Some(it) = pair.membership.as_ref().filter(|_| !pair.transport.is_framed())
+            && self.peers.table[it.peer as usize].credit.is_queued(&it.share, it.waiting.is_some(), now)
+        {
+            pair.transport.excuse_silence(now);
+        }
         pair.transport
             .expire(&mut Context { ends: &mut pair.ends, resources: &mut self.resources, io: () }, now);
         let is_unanswered = pair.transport.awaits_answer() && !pair.transport.is_framed();
@@ -240,7 +249,7 @@ impl Scheduler {
         let Some(membership) = &mut pair.membership else { return };
         if !pair.transport.is_framed() {
             let (key, peer) = (membership.peer, &mut self.peers.table[membership.peer as usize]);
-            peer.credit.update(&mut membership.counted, pair.transport.in_flight());
+            peer.credit.update(&mut membership.share, pair.transport.in_flight());
             if peer.has_waiting() {
                 self.call_next(key);
             }

@@ -145,6 +145,11 @@ impl QueuePair {
         self.requester.on_ignored(&mut self.common, host, now);
     }
 
+    /// The peer is busy with what others sent first, so the silence until now means nothing.
+    pub fn excuse_silence(&mut self, now: Instant) {
+        self.requester.excuse_silence(now);
+    }
+
     /// The peer's device has gone.
     pub fn on_peer_lost(&mut self, host: &mut impl Queues) {
         if self.common.state != QpState::Error {

@@ -155,3 +155,24 @@ fn a_path_that_drops_long_datagrams_in_silence_is_used_at_its_width() {
         assert!(outcome.goodput > 0.97 * link, "{} Gbit/s through {longest} bytes", outcome.goodput);
     }
 }
+
+#[test]
+fn waiting_for_a_turn_is_no_reason_to_give_up() {
+    const PAIRS: usize = 400;
+    for wire in [Wire::Roce, Wire::Channel] {
+        let (mut network, mut setup) =
+            (Network::new(Cable { share: 0.02, ..Cable::default() }, 1), Setup::new(wire));
+        setup.config.timeout = 14;
+        let nodes = [(); 2].map(|()| network.add(setup, vec![0; MESSAGE as usize]));
+        for _ in 0..PAIRS {
+            let [_, pair] = network.connect(nodes);
+            network.nodes[1].post(pair, Work { op: Op::READ, ..write(0, MESSAGE) }, 0);
+        }
+        let mut statuses = Vec::new();
+        // A tenth more than the link needs.
+        network.run(1250 * MILLISECOND, |_, node, _| {
+            statuses.extend(node.completions().iter().map(|it| it.status))
+        });
+        assert_eq!(statuses, [Status::SUCCESS; PAIRS], "{wire}");
+    }
+}

@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
 
 use super::posting::OneAtATime;
+use super::reader::Reader;
 use super::shared::Shared;
 use crate::device::signal::Signal;
 use crate::engine::{Arming, Completions};
 use crate::error::{Error, Result};
-use crate::queue::{Consumer, ring};
+use crate::queue::ring;
 use crate::types::{Completion, CqConfig, DeviceInfo};
 
 #[derive(Clone)]
@@ -22,7 +23,7 @@ struct Inner {
     device: Arc<Shared>,
     key: usize,
     depth: AtomicU32,
-    completions: OneAtATime<Consumer<Completion>>,
+    completions: OneAtATime<Reader>,
     signal: Option<Arc<Signal>>,
     was_full: Arc<AtomicBool>,
     /// It was armed, and no event has been taken since, so the program may be asleep.
@@ -47,7 +48,7 @@ impl CompletionQueue {
         let was_full = completions.was_full.clone();
         let key =
             device.driver.control(|engine| engine.scheduler.resources.add_completion_queue(completions));
-        let completions = OneAtATime::new(consumer);
+        let completions = OneAtATime::new(Reader::new(consumer));
         Ok(Self(Arc::new(Inner {
             device,
             key,
@@ -74,14 +75,15 @@ impl CompletionQueue {
         // SAFETY: the caller is the only poller.
         let completions = unsafe { self.0.completions.get() };
         // Packets are taken in only as fast as the program takes completions, and so reposts its receives.
-        if completions.available() == 0 {
+        let head = completions.ring.head();
+        if completions.ring.available() == 0 {
             self.0.device.driver.poll();
         }
         let count = out
             .iter_mut()
             .map_while(|slot| completions.pop().map(|completion| slot.write(completion)))
             .count();
-        if count > 0 && self.0.signal.is_some() {
+        if completions.ring.head() != head && self.0.signal.is_some() {
             // See `Completions::note_full`. The program may go to sleep now, so what waited for room must complete.
             fence(Ordering::SeqCst);
             if self.0.was_full.load(Ordering::Relaxed) {
@@ -108,17 +110,20 @@ impl CompletionQueue {
         // SAFETY: the caller excludes pollers.
         let completions = unsafe { self.0.completions.get() };
         self.0.device.driver.control(|engine| {
-            let held = completions.available();
-            if held > depth {
+            let (kept, ring) =
+                (completions.take_all(), &mut engine.scheduler.resources.completion_queues[self.0.key].ring);
+            let held = kept.len();
+            if held > depth as usize {
+                kept.into_iter().for_each(|completion| _ = ring.push(completion));
                 let message =
                     format!("the queue holds {held} completions, more than {depth}; poll them first");
                 return Err(Error::invalid(message));
             }
-            std::iter::from_fn(|| completions.pop()).for_each(|completion| _ = producer.push(completion));
-            engine.scheduler.resources.completion_queues[self.0.key].ring = producer;
+            kept.into_iter().for_each(|completion| _ = producer.push(completion));
+            *ring = producer;
             Ok(())
         })?;
-        *completions = consumer;
+        *completions = Reader::new(consumer);
         self.0.depth.store(depth, Ordering::Relaxed);
         Ok(())
     }
@@ -129,9 +134,10 @@ impl CompletionQueue {
         // SAFETY: the caller excludes pollers.
         let completions = unsafe { self.0.completions.get() };
         self.0.device.driver.control(|engine| {
-            let held: Vec<_> = std::iter::from_fn(|| completions.pop()).collect();
-            let ring = &mut engine.scheduler.resources.completion_queues[self.0.key].ring;
-            held.into_iter().filter(|kept| kept.qpn != qpn).for_each(|kept| _ = ring.push(kept));
+            if completions.discard(qpn) {
+                let ring = &mut engine.scheduler.resources.completion_queues[self.0.key].ring;
+                completions.take_all().into_iter().for_each(|kept| _ = ring.push(kept));
+            }
         });
     }
 

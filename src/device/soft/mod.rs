@@ -11,6 +11,7 @@ mod posting;
 mod progress;
 mod protection_domain;
 mod queue_pair;
+mod reader;
 mod reporter;
 mod shared;
 mod shared_receive_queue;

@@ -109,6 +109,10 @@ impl Requester {
         self.retry.on_send(true, now);
     }
 
+    pub fn excuse_silence(&mut self, now: Instant) {
+        self.retry.on_send(true, now);
+    }
+
     pub fn awaits_answer(&self) -> bool {
         self.acked.psn != self.frontier
     }
