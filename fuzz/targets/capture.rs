@@ -1,4 +1,4 @@
-//! Any file through `adverb analyze`. Start it from `tests/captures`, as `docs/analyze.md` shows.
+//! Any file through `adverb analyze`. Start it from `tests/captures`.
 
 #![no_main]
 
