@@ -92,6 +92,11 @@ impl Options {
         Ok(self.take_with("addresses", "one or all", parse)? == Some(1))
     }
 
+    /// Gives an option a value, unless the name gives it another.
+    pub fn imply(&mut self, key: &str, value: &str) {
+        self.given.insert(0, (key.into(), value.into()));
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.given.iter().any(|(name, _)| name == key)
     }

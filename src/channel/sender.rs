@@ -182,7 +182,9 @@ impl Sender {
         let payload_len = if let Frame::Packets(_, length) = frame { *length } else { 0 };
         let write_headers = |head: &mut [u8; MAX_HEADERS_LEN]| {
             let length = frame.write(head);
-            stamp.into_iter().for_each(|stamp| stamp.write(head));
+            if let (Frame::Packets(headers, _), Some(stamp)) = (frame, stamp) {
+                stamp.write(headers, head);
+            }
             length
         };
         if self.written - self.flight.acked() + (MAX_HEADERS_LEN + payload_len) as u64

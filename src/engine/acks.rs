@@ -26,15 +26,22 @@ impl Default for AckPolicy {
 }
 
 impl AckPolicy {
-    /// ACKs are owed, in a round that the program runs if it `is_polling`. With `is_alone` nothing else is sent.
+    /// ACKs are owed, in a round after which they `may_wait`. With `is_alone` nothing else is sent.
     #[inline]
-    pub fn may_hold(&mut self, is_polling: bool, is_alone: bool, now: Instant) -> bool {
-        if self.arrived_at.take_if(|arrived_at| !is_polling || now - *arrived_at > REPLY_TIME).is_some() {
+    pub fn may_hold(&mut self, may_wait: bool, is_alone: bool, now: Instant) -> bool {
+        if self.arrived_at.take_if(|arrived_at| !may_wait || now - *arrived_at >= REPLY_TIME).is_some() {
             self.on_no_reply();
         }
         self.arrived_at.get_or_insert(now);
-        self.is_holding = is_polling && is_alone && self.replies >= self.needed;
+        self.is_holding = may_wait && is_alone && self.replies >= self.needed;
         self.is_holding
+    }
+
+    /// When ACKs that are being held have waited long enough.
+    pub fn deadline(&self) -> Instant {
+        self.arrived_at
+            .filter(|_| self.is_holding)
+            .map_or(Instant::ZERO, |arrived_at| arrived_at + REPLY_TIME)
     }
 
     #[inline]

@@ -4,9 +4,11 @@ use core::mem::take;
 use core::net::SocketAddr;
 
 use super::context::{Context, Incoming};
+use super::lists::Bytes;
 use super::numbering::{self, TABLE_LEN};
+use super::pair::Pair;
 use super::{Host, Scheduler};
-use crate::channel::{Pieces, State};
+use crate::channel::State;
 use crate::link::Origin;
 use crate::memory::Span;
 use crate::time::Instant;
@@ -121,7 +123,14 @@ impl Scheduler {
             |frame, stamp, payload| {
                 frames += 1;
                 match frame {
-                    Frame::Packets(headers, _) => self.on_frame(key, origin, &headers, stamp, payload, now),
+                    Frame::Packets(headers, _) => {
+                        let is_ours = |pair: &Pair| {
+                            pair.membership.as_ref().is_some_and(|membership| membership.peer == key)
+                        };
+                        if !self.on_frame(origin, &headers, stamp, payload, is_ours, now) {
+                            self.channels.bounce(headers.bth.dest_qp);
+                        }
+                    }
                     Frame::Closed(qpn) => self.on_closed(key, qpn, now),
                 }
             },
@@ -144,35 +153,30 @@ impl Scheduler {
         frames
     }
 
+    /// Returns false if it is a request that its queue pair does not take, which the peer must be told.
     #[inline(always)]
-    fn on_frame(
+    pub(super) fn on_frame(
         &mut self,
-        key: u32,
         origin: &Origin,
         headers: &Headers,
         stamp: Stamp,
-        payload: Pieces<'_>,
+        payload: impl Bytes,
+        is_connected_there: impl FnOnce(&Pair) -> bool,
         now: Instant,
-    ) {
+    ) -> bool {
         let (qpn, index) = (headers.bth.dest_qp, numbering::index_of(headers.bth.dest_qp));
         if self.receiving != Some(index) {
             self.end_burst(now);
         }
         let pair = self.pairs[index as usize].as_deref_mut().filter(|pair| {
-            pair.ends.qpn == qpn
-                && pair.membership.as_ref().is_some_and(|membership| membership.peer == key)
-                && stamp.is_from(pair.transport.parameters().remote_qpn)
+            let transport = &pair.transport;
+            pair.ends.qpn == qpn && transport.is_framed() && stamp.is_from(transport.parameters().remote_qpn)
         });
-        if pair.as_ref().is_none_or(|pair| pair.transport.state() == QpState::Error)
-            && !headers.bth.opcode.is_response()
-        {
-            self.channels.bounce(qpn);
-        }
-        let Some(pair) = pair else {
+        let Some(pair) = pair.filter(|pair| is_connected_there(pair)) else {
             self.counters.dropped_unknown_qp += 1;
-            return;
+            return headers.bth.opcode.is_response();
         };
-        let payload_len = payload.len() as u32;
+        let (was_working, payload_len) = (pair.transport.state() != QpState::Error, payload.length() as u32);
         let arrival =
             Arrival { headers, payload_len, packets: stamp.packets_in(payload_len), congested: false };
         let io = Incoming { payload, origin, local: &self.settings.local, packet_len: 0 };
@@ -182,11 +186,12 @@ impl Scheduler {
             now,
         );
         self.receiving = Some(index);
+        was_working || headers.bth.opcode.is_response()
     }
 
     /// The peer's queue pair `qpn` takes no requests.
     #[cold]
-    fn on_closed(&mut self, key: u32, qpn: u32, now: Instant) {
+    pub(super) fn on_closed(&mut self, key: u32, qpn: u32, now: Instant) {
         self.end_burst(now);
         let mut cursor = (qpn, 0);
         while let Some((_, index)) = self.peers.next_member(key, &mut cursor).filter(|member| member.0 == qpn)

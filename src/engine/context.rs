@@ -19,7 +19,7 @@ use crate::wire::{GRH_LEN, Headers, Opcode, Reth, ip};
 /// DSCP 48, as NICs use, so that a notification does not queue behind the congestion that it reports.
 const CNP_TRAFFIC_CLASS: u8 = 48 << 2 | ip::ECN_CAPABLE;
 
-/// One queue pair's surroundings. `io` is the packet being received, the link, a stream, or nothing.
+/// One queue pair's surroundings. `io` is the packet being received, the link, a stream, a ring, or nothing.
 pub struct Context<'a, Io> {
     pub ends: &'a mut QueueEnds,
     pub resources: &'a mut Resources,
@@ -35,6 +35,15 @@ pub struct Stream<'a> {
     pub room: usize,
     /// The pool ran dry.
     pub is_broken: bool,
+}
+
+/// A ring in shared memory, during one turn.
+pub struct Ring<'a, L> {
+    pub link: &'a mut L,
+    pub stamp: Stamp,
+    /// Bytes that the turn may still add.
+    pub room: usize,
+    pub is_full: bool,
 }
 
 pub struct Incoming<'a, B> {
@@ -240,6 +249,7 @@ impl<L: Link> Outbound for Context<'_, &mut L> {
 
 impl Outbound for Context<'_, Stream<'_>> {
     const FRAMED: bool = true;
+    const SHARES_DATAGRAMS: bool = true;
 
     #[inline(always)]
     fn payload_limit(&self, mtu: u32) -> u32 {
@@ -265,5 +275,41 @@ impl Outbound for Context<'_, Stream<'_>> {
         stream.is_broken |= appended.is_none();
         stream.room = stream.room.saturating_sub(appended.ok_or(Unsent::Busy)?);
         Ok(())
+    }
+}
+
+impl<L: Link> Outbound for Context<'_, Ring<'_, L>> {
+    const FRAMED: bool = true;
+
+    #[inline(always)]
+    fn payload_limit(&self, _: u32) -> u32 {
+        MAX_FRAME_PAYLOAD as u32
+    }
+
+    #[inline(always)]
+    fn send(&mut self, headers: &Headers, source: Source) -> Result<(), Unsent> {
+        let (regions, ends, ring) = (&self.resources.regions, &mut *self.ends, &mut self.io);
+        if ring.room == 0 && headers.bth.opcode.code() != Opcode::ACKNOWLEDGE.code() {
+            return Err(Unsent::Busy);
+        }
+        let route = &ends.path.as_ref().ok_or(Unsent::Denied)?.route;
+        let payload =
+            find_payload(&mut ends.sends, regions, (ends.domain, ends.qpn), source).ok_or(Unsent::Denied)?;
+        let (length, stamp) = (headers.bth.opcode.headers_len() + payload.len(), ring.stamp);
+        let is_sent = ring.link.send_frame(
+            route,
+            length,
+            #[inline(always)]
+            |frame| {
+                let headers_len = Frame::Packets(*headers, payload.len()).write(frame);
+                stamp.write(headers, frame);
+                if payload.len() > 0 {
+                    payload.copy_to(regions, 0, &mut frame[headers_len..]);
+                }
+            },
+        );
+        ring.is_full |= !is_sent;
+        ring.room = ring.room.saturating_sub(if is_sent { length } else { 0 });
+        if is_sent { Ok(()) } else { Err(Unsent::Busy) }
     }
 }

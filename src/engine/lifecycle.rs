@@ -11,7 +11,7 @@ use super::pair::{Listed, Pair, Path, QueueEnds, ReceiveSource};
 use super::{Engine, Flush, Host, Scheduler};
 use crate::channel::State;
 use crate::error::{ENOMEM, Error, Result};
-use crate::link::Link;
+use crate::link::{Carrier, Link};
 use crate::transport::{self, MAX_READ_DEPTH, Parameters};
 use crate::types::{Counters, QpAttributes, QpState, QpType, Wire};
 use crate::wire::Psn;
@@ -99,9 +99,12 @@ impl Scheduler {
         self.peers.table[key as usize].channel.as_deref()
     }
 
-    /// The wire of a queue pair on a network, unless it is not connected or its peer has yet to say.
+    /// The wire of a queue pair, unless it is not connected or its peer has yet to say.
     pub fn wire(&mut self, index: u32) -> Option<Wire> {
         let pair = self.pair(index);
+        if pair.ends.path.is_some_and(|path| path.route.carrier != Carrier::Network) {
+            return Some(Wire::Shm);
+        }
         if !pair.transport.is_framed() {
             return (pair.ends.path.is_some() || pair.ends.paths.is_some()).then_some(Wire::Roce);
         }
@@ -137,7 +140,12 @@ impl<L: Link, H: Host> Engine<L, H> {
                     index,
                     membership,
                 );
-                scheduler.take_last_turn(key, index, now);
+                if membership.is_on_ring {
+                    membership.must_tell_closed = true;
+                    scheduler.take_ring_turn(index, &mut self.link, now);
+                } else {
+                    scheduler.take_last_turn(key, index, now);
+                }
             }
             None => {
                 scheduler.activate(index);

@@ -13,7 +13,7 @@ use super::peers::{MAX_LANES, Peer};
 use super::{Engine, Flush, Host, Scheduler};
 use crate::channel::{Change, Channel, State};
 use crate::error::Result;
-use crate::link::{Link, Origin, Route};
+use crate::link::{Carrier, Link, Origin, Route};
 use crate::time::{Instant, Interval};
 use crate::transport::InFlight;
 use crate::wire::ROCE_PORT;
@@ -133,6 +133,7 @@ impl Scheduler {
                     peer: address,
                     mtu: 0,
                     datagram: 0,
+                    carrier: Carrier::Network,
                     next_hop: origin.next_hop,
                     source: origin.destination,
                 };
@@ -187,7 +188,7 @@ impl Scheduler {
         self.rewire(key, now);
     }
 
-    fn fail_members(&mut self, key: u32, connected_by: Instant, now: Instant) {
+    pub(super) fn fail_members(&mut self, key: u32, connected_by: Instant, now: Instant) {
         self.end_burst(now);
         let mut cursor = (0, 0);
         while let Some((_, index)) = self.peers.next_member(key, &mut cursor) {
@@ -240,10 +241,13 @@ impl<L: Link, H: Host> Engine<L, H> {
         if wants_channel {
             scheduler.channels.reserve(scheduler.peers.table.len() + 1)?;
         }
+        if route.carrier == Carrier::FramedRing {
+            scheduler.ring_backlog.reserve(scheduler.peers.table.len() + 1);
+        }
         let capacity = scheduler.settings.capacity;
         let key = scheduler
             .peers
-            .find(route.source, route.peer)
+            .find_by(&route)
             .unwrap_or_else(|| scheduler.peers.insert(Peer::new(path, capacity)));
         scheduler.timers.grow(TABLE_LEN + key + 1);
         let (now, ours) = (self.host.now(), scheduler.introduction(key, route.datagram));
@@ -254,9 +258,11 @@ impl<L: Link, H: Host> Engine<L, H> {
             None if wants_channel && peer.members == 0 => {
                 let channel = Channel::new(ours, route.peer.ip(), route.datagram, self.host.random(), now);
                 peer.channel = Some(Box::new(channel));
-                scheduler.liveness.next_at = scheduler.liveness.next_at.min(now + scheduler.liveness.period);
             }
             None => {}
+        }
+        if peer.channel.is_some() || route.carrier == Carrier::FramedRing {
+            scheduler.liveness.next_at = scheduler.liveness.next_at.min(now + scheduler.liveness.period);
         }
         Ok(key)
     }
@@ -267,11 +273,9 @@ impl<L: Link, H: Host> Engine<L, H> {
         let Some(pair) = scheduler.pairs[index as usize].as_deref_mut() else { return };
         scheduler.peers.join(key, pair.transport.parameters().remote_qpn, index);
         let peer = &mut scheduler.peers.table[key as usize];
-        let Some(channel) = &peer.channel else {
-            pair.membership = Some(Membership::new(key, now));
-            return;
-        };
-        pair.membership = Some(Membership::new(key, now));
+        let is_on_ring = peer.path.route.carrier == Carrier::FramedRing;
+        pair.membership = Some(Membership::new(key, now, is_on_ring));
+        let Some(channel) = &peer.channel else { return pair.transport.rewire(is_on_ring, now) };
         pair.transport.rewire(!channel.is_bypassed(), now);
         let held = usize::from(peer.lane_count);
         if held < MAX_LANES.min(1 + peer.members as usize / MEMBERS_PER_LANE)
@@ -303,7 +307,8 @@ impl<L: Link, H: Host> Engine<L, H> {
 
     /// Frees the peers without queue pairs. An open channel stays until its last frames have arrived.
     fn drop_idle_peers(&mut self) {
-        let Scheduler { idle_peers, peers, channels, timers, counters, .. } = &mut self.scheduler;
+        let Scheduler { idle_peers, peers, channels, ring_backlog, timers, counters, .. } =
+            &mut self.scheduler;
         idle_peers.retain(|&key| {
             let peer = &peers.table[key as usize];
             if peer.members > 0 || peer.channel.as_ref().is_some_and(|channel| channel.is_open()) {
@@ -314,6 +319,7 @@ impl<L: Link, H: Host> Engine<L, H> {
             peer.channel.iter().for_each(|channel| *counters += &channel.counters);
             if peer.is_listed {
                 channels.unlist(key);
+                ring_backlog.unlist(key);
             }
             timers.cancel(TABLE_LEN + key);
             false
@@ -353,6 +359,7 @@ impl<L: Link, H: Host> Engine<L, H> {
 
     /// Tells every peer that this end is closing, so that none takes the silence for a failure.
     pub fn finish_closing(&mut self) {
+        self.link.announce_closing();
         let now = self.host.now();
         for key in 0..self.scheduler.peers.table.capacity() {
             let Some(Peer { channel: Some(channel), path, .. }) = self.scheduler.peers.table.get_mut(key)

@@ -22,6 +22,7 @@ pub mod numbering;
 mod pair;
 mod peers;
 mod resources;
+mod rings;
 mod schedule;
 mod slots;
 mod status;
@@ -81,7 +82,7 @@ pub enum Flush {
 /// What a round does with the ACKs that it comes to owe.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Acks {
-    /// They may wait for the program's reply, since someone else will send them if none comes.
+    /// They may wait for the program's reply, since another round will send them if none comes.
     MayWait,
     AtOnce,
 }
@@ -113,7 +114,7 @@ impl<L: Link, H: Host> Engine<L, H> {
             self.scheduler.activate(index);
             posted = true;
         });
-        if posted || self.scheduler.has_work() || self.unflushed {
+        if posted || self.scheduler.has_work() || self.unflushed || !self.scheduler.ring_backlog.is_empty() {
             let now = self.host.now();
             if posted {
                 self.acks.on_post(now);
@@ -128,6 +129,9 @@ impl<L: Link, H: Host> Engine<L, H> {
         self.scheduler.take_turns(&mut self.link, now);
         if self.scheduler.has_channel_work() {
             self.scheduler.serve_channels(&mut self.link, &self.host, flush, now);
+        }
+        if !self.scheduler.ring_backlog.is_empty() {
+            self.scheduler.serve_rings(&mut self.link, now);
         }
         self.unflushed = flush == Flush::FullBatches || !self.link.flush();
         self.scheduler.resources.publish();
@@ -151,6 +155,11 @@ impl<L: Link, H: Host> Engine<L, H> {
                     }
                 }
                 Arrived::Datagrams(batch) => packets += scheduler.on_datagrams(origin, batch, now),
+                Arrived::Frame(frame) => {
+                    packets += 1;
+                    scheduler.on_ring_frame(origin, frame, now);
+                }
+                Arrived::Gone { is_orderly } => scheduler.on_ring_gone(origin, is_orderly, now),
                 Arrived::Refused(start) => scheduler.on_refused(origin, start, now),
             },
         );
@@ -158,7 +167,7 @@ impl<L: Link, H: Host> Engine<L, H> {
         self.ran_at = now;
         self.busy_rounds = if received { (self.busy_rounds + 1) % ROUNDS_BEFORE_TIMERS } else { 0 };
         if self.busy_rounds == 0 {
-            scheduler.fire_timers(now);
+            scheduler.fire_timers(&mut self.link, now);
         }
 
         if scheduler.owes_acks() {
@@ -192,10 +201,13 @@ impl<L: Link, H: Host> Engine<L, H> {
     fn next_work(&self) -> Instant {
         if self.unflushed || self.scheduler.is_link_full() {
             self.host.now() + LINK_RETRY
-        } else if self.scheduler.has_work() || self.scheduler.owes_acks() {
+        } else if self.scheduler.has_work() {
             Instant::ZERO
         } else {
-            self.scheduler.timers.next_deadline()
+            let backlog = Some(&self.scheduler.ring_backlog).filter(|backlog| !backlog.is_empty());
+            let look_at = backlog.map_or(Instant::NEVER, |backlog| backlog.next_look(self.host.now()));
+            let ack_at = if self.scheduler.owes_acks() { self.acks.deadline() } else { Instant::NEVER };
+            self.scheduler.timers.next_deadline().min(look_at).min(ack_at)
         }
     }
 

@@ -9,7 +9,7 @@ use core::sync::atomic::AtomicU8;
 use super::credit::Share;
 use super::resources::Receives;
 use super::slots::{PostedSend, SGE_LEN};
-use crate::link::{NextHop, Route};
+use crate::link::{Carrier, NextHop, Route};
 use crate::queue::Consumer;
 use crate::time::Instant;
 use crate::transport;
@@ -27,7 +27,14 @@ impl Path {
     pub const NOWHERE: Self = {
         let peer = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
         Self {
-            route: Route { peer, mtu: 0, datagram: 0, next_hop: NextHop(0), source: None },
+            route: Route {
+                peer,
+                mtu: 0,
+                datagram: 0,
+                carrier: Carrier::Network,
+                next_hop: NextHop(0),
+                source: None,
+            },
             traffic_class: 0,
         }
     };
@@ -121,11 +128,22 @@ pub struct Membership {
     pub waiting: Option<Waiting>,
     /// It has failed, and the peer has yet to be told.
     pub must_tell_closed: bool,
+    /// Its frames go into a ring, and the peer is known to have one back.
+    pub is_on_ring: bool,
+    pub is_heard: bool,
 }
 
 impl Membership {
-    pub fn new(peer: u32, since: Instant) -> Self {
-        Self { peer, since, share: Share::default(), waiting: None, must_tell_closed: false }
+    pub fn new(peer: u32, since: Instant, is_on_ring: bool) -> Self {
+        Self {
+            peer,
+            since,
+            share: Share::default(),
+            waiting: None,
+            must_tell_closed: false,
+            is_on_ring,
+            is_heard: false,
+        }
     }
 }
 

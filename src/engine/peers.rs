@@ -10,7 +10,7 @@ use super::credit::PeerCredit;
 use super::line::{Line, Neighbours};
 use super::pair::{Membership, Path, Waiting};
 use crate::channel::Channel;
-use crate::link::{Lane, Route};
+use crate::link::{Carrier, Lane, Route};
 use crate::transport::InFlight;
 use crate::wire::{ROCE_PORT, ports};
 
@@ -33,7 +33,7 @@ pub struct Peer {
     pub next_lane: u8,
     /// The queue pair that sent last. Lanes take turns only while queue pairs do.
     pub last_sender: u32,
-    /// It is on the scheduler's list of channels to serve.
+    /// It is on the scheduler's list of channels to serve, or of full rings.
     pub is_listed: bool,
     /// Keepalive periods in which it was not heard.
     pub silent_periods: u32,
@@ -118,35 +118,42 @@ pub fn by_port(mut route: Route, alternate: bool) -> Route {
     route
 }
 
+/// Our address, the peer's, its port and, in shared memory, the ring to it: a successor there has another.
+type Name = (Option<IpAddr>, IpAddr, u16, u64);
+
+fn name_of(route: &Route) -> Name {
+    let ring = if route.carrier == Carrier::Network { 0 } else { route.next_hop.0 };
+    (route.source, route.peer.ip(), route.peer.port(), ring)
+}
+
 #[derive(Default)]
 pub struct Peers {
     pub table: Slab<Peer>,
     pub neighbours: Neighbours,
     /// A device that is reached from two of our addresses takes those for two peers, so it is two for us as well.
-    by_address: BTreeMap<(Option<IpAddr>, IpAddr, u16), u32>,
+    by_address: BTreeMap<Name, u32>,
     /// Each peer's key, the number of a queue pair there, and the index of ours that is connected to it.
     members: BTreeSet<(u32, u32, u32)>,
 }
 
 impl Peers {
+    /// The peer on the network at `address`, as reached from `source`.
     pub fn find(&self, source: Option<IpAddr>, address: SocketAddr) -> Option<u32> {
-        self.by_address.get(&(source, address.ip(), address.port())).copied()
+        self.by_address.get(&(source, address.ip(), address.port(), 0)).copied()
+    }
+
+    pub fn find_by(&self, route: &Route) -> Option<u32> {
+        self.by_address.get(&name_of(route)).copied()
     }
 
     pub fn insert(&mut self, peer: Peer) -> u32 {
-        let Route { peer: address, source, .. } = peer.path.route;
-        let key = self.table.insert(peer) as u32;
-        self.by_address.insert((source, address.ip(), address.port()), key);
-        key
+        self.by_address.insert(name_of(&peer.path.route), self.table.vacant_key() as u32);
+        self.table.insert(peer) as u32
     }
 
     pub fn remove(&mut self, key: u32) -> Peer {
         let peer = self.table.remove(key as usize);
-        self.by_address.remove(&(
-            peer.path.route.source,
-            peer.path.route.peer.ip(),
-            peer.path.route.peer.port(),
-        ));
+        self.by_address.remove(&name_of(&peer.path.route));
         peer
     }
 

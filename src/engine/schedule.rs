@@ -16,6 +16,7 @@ use super::numbering::TABLE_LEN;
 use super::pair::{Pair, Waiting};
 use super::peers::Peers;
 use super::resources::Resources;
+use super::rings::RingBacklog;
 use super::wheel::Wheel;
 use crate::link::Link;
 use crate::time::Instant;
@@ -32,6 +33,7 @@ pub struct Scheduler {
     /// Multicast groups, each with the index of a queue pair that is attached to it.
     pub(super) groups: BTreeSet<(IpAddr, u32)>,
     pub(super) channels: Channels,
+    pub(super) ring_backlog: RingBacklog,
     pub(super) liveness: Liveness,
     pub(super) management: Option<Management>,
     /// For each queue pair, and after those for each peer.
@@ -62,6 +64,7 @@ impl Scheduler {
             groups: BTreeSet::new(),
             channels: Channels::new(&settings, device),
             liveness: Liveness::new(settings.patience),
+            ring_backlog: RingBacklog::default(),
             management: None,
             timers: Wheel::new(TABLE_LEN),
             active: VecDeque::with_capacity(TABLE_LEN as usize),
@@ -94,7 +97,9 @@ impl Scheduler {
     #[inline]
     pub(super) fn activate(&mut self, index: u32) {
         let Some(pair) = self.pairs[index as usize].as_deref_mut() else { return };
-        if let Some(membership) = pair.membership.as_mut().filter(|_| pair.transport.is_framed()) {
+        if let Some(membership) =
+            pair.membership.as_mut().filter(|it| pair.transport.is_framed() && !it.is_on_ring)
+        {
             let peer = &mut self.peers.table[membership.peer as usize];
             peer.wait(&mut self.peers.neighbours, index, membership, Waiting::Fresh);
             self.channels.list(membership.peer, peer);
@@ -144,7 +149,9 @@ impl Scheduler {
             let Some(index) = self.active.pop_front() else { break };
             let Some(pair) = self.pairs[index as usize].as_deref_mut() else { continue };
             pair.listed.active = false;
-            if !pair.transport.is_framed() {
+            if pair.membership.as_ref().is_some_and(|membership| membership.is_on_ring) {
+                self.join_ring(index, link, now);
+            } else if !pair.transport.is_framed() {
                 let mut member =
                     pair.membership.as_mut().map(|it| (&mut self.peers.table[it.peer as usize], it));
                 let allowance = match &mut member {
@@ -180,7 +187,7 @@ impl Scheduler {
     }
 
     #[inline]
-    pub(super) fn fire_timers(&mut self, now: Instant) {
+    pub(super) fn fire_timers(&mut self, link: &mut impl Link, now: Instant) {
         while let Some(index) = self.timers.pop_due(now) {
             match index.checked_sub(TABLE_LEN) {
                 Some(key) => self.expire_channel(key, now),
@@ -189,6 +196,7 @@ impl Scheduler {
         }
         if self.liveness.deadline() <= now {
             self.check_peers(now);
+            link.audit(&mut |origin| self.on_ring_gone(origin, false, now));
         }
     }
 

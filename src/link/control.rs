@@ -29,6 +29,11 @@ pub trait Control: Send + Sync {
     /// Finds the way to `peer`, or says why there is none.
     fn route(&self, peer: SocketAddr) -> Result<Route>;
 
+    /// The ring in shared memory to the device that `route` leads to, if there can be one, or else `route`.
+    fn shortcut(&self, route: Route) -> Result<Route> {
+        Ok(route)
+    }
+
     /// Waits until the route's first hop has answered, on a link that would lose packets until then.
     fn await_next_hop(&self, _route: &Route) -> Result<()> {
         Ok(())

@@ -37,7 +37,18 @@ pub struct Route {
     pub mtu: u32,
     /// The longest datagram that does, as far as this host knows. 0 if the link carries no channel.
     pub datagram: u16,
+    pub carrier: Carrier,
     pub next_hop: NextHop,
+}
+
+/// What a route leads over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Carrier {
+    Network,
+    /// A ring in shared memory that takes RoCEv2 packets.
+    Ring,
+    /// One that takes frames too.
+    FramedRing,
 }
 
 /// What a link needs to know besides the peer's address: a socket on `udp`, a MAC address on `xdp`, and a ring on `shm`.
@@ -66,6 +77,10 @@ pub enum Arrived<'a> {
     Packet(Span<'a>),
     /// One or more datagrams of a channel, unchecked.
     Datagrams(&'a [u8]),
+    /// One frame from a ring.
+    Frame(Span<'a>),
+    /// The device that our ring in the origin's next hop led to has gone, and all that it wrote has been delivered.
+    Gone { is_orderly: bool },
     /// The start of a packet of ours, for which the origin's host says that no program has that port.
     Refused(&'a [u8]),
 }
@@ -110,6 +125,22 @@ pub trait Link: Send {
     ///
     /// `fill` may have been called for more. A datagram that can never be sent counts as taken.
     fn send_batch(&mut self, batch: &Batch<'_>, fill: impl FnMut(usize, &mut [u8])) -> usize;
+
+    /// Queues a frame on a [`Carrier::FramedRing`]. Returns false, without calling `fill`, if the ring is full.
+    fn send_frame(&mut self, _route: &Route, _length: usize, _fill: impl FnOnce(&mut [u8])) -> bool {
+        true
+    }
+
+    /// Whether the peer at the end of a ring has one back to this device.
+    fn hears(&mut self, _route: &Route) -> bool {
+        false
+    }
+
+    /// Looks, now and then, for rings that have been scribbled over. Frames have no timer that would notice.
+    fn audit(&mut self, _damaged: &mut dyn FnMut(&Origin)) {}
+
+    /// Tells the peers on rings that this device is about to close.
+    fn announce_closing(&mut self) {}
 
     /// Transmits what is queued. Returns false if some of it must wait for another call.
     fn flush(&mut self) -> bool;

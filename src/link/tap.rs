@@ -137,7 +137,7 @@ impl Link for Tap {
                         self.recorder.add(origin, own(self.local, origin.destination), datagram.into());
                     }
                 }
-                Arrived::Refused(_) => {}
+                Arrived::Frame(_) | Arrived::Gone { .. } | Arrived::Refused(_) => {}
             }
             deliver(origin, arrived);
         });

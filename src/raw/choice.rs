@@ -14,7 +14,7 @@ use crate::types::ListedDevice;
 /// `auto` takes both kinds' options and passes over the other kind's, so that one line serves unlike hosts.
 const VERBS_OPTIONS: [&str; 5] = ["gid_index", "sl", "pkey", "router_lid", "traffic_class"];
 #[cfg(feature = "verbs")]
-const UDP_OPTIONS: [&str; 5] = ["gso", "buffer", "addresses", "wire", "patience"];
+const UDP_OPTIONS: [&str; 6] = ["gso", "buffer", "addresses", "local", "wire", "patience"];
 
 pub fn open(mut name: DeviceName) -> Result<backend::Device> {
     let resolve = |host: &str| {
@@ -49,6 +49,7 @@ fn open_auto(mut name: DeviceName, peer: Option<IpAddr>) -> Result<backend::Devi
     #[cfg(not(feature = "verbs"))]
     let unusable = hardware::list();
     name.options.pass_over(&VERBS_OPTIONS);
+    name.options.imply("local", "shm");
     open_udp(name, peer, &format!("; auto chose udp because {}", why_not(&unusable)))
 }
 

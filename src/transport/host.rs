@@ -105,6 +105,8 @@ pub trait Inbound: Queues {
 pub trait Outbound: Queues {
     /// Packets go into a channel, which loses none and has its own congestion control.
     const FRAMED: bool = false;
+    /// A packet costs next to nothing if it goes with another, so a delayed ACK goes with anything.
+    const SHARES_DATAGRAMS: bool = false;
 
     /// The most payload that the next packet may have: a multiple of `mtu`. A frame takes a PSN for each.
     #[inline(always)]

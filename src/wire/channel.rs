@@ -5,7 +5,7 @@
 
 use crc32fast::Hasher;
 
-use super::{BTH_LEN, DEFAULT_PKEY, Headers, ICRC_LEN, MAX_HEADERS_LEN, Opcode};
+use super::{BTH_LEN, DEFAULT_PKEY, Headers, ICRC_LEN, Opcode};
 
 /// The BTH opcode of a datagram of the stream. 0xC0 to 0xFF are left to manufacturers (IBA 9.2.1).
 pub const DATAGRAM: u8 = 0xc0;
@@ -310,8 +310,11 @@ impl Frame {
     }
 
     /// Writes its headers to the start of `head`, and returns their length.
+    ///
+    /// # Panics
+    /// If they do not fit.
     #[inline(always)]
-    pub fn write(&self, head: &mut [u8; MAX_HEADERS_LEN]) -> usize {
+    pub fn write(&self, head: &mut [u8]) -> usize {
         match self {
             Self::Packets(headers, length) => {
                 headers.write(head, 0);
@@ -351,11 +354,14 @@ impl Stamp {
         Self(u16::from_be_bytes([head[8] & 0x7f, head[4]]))
     }
 
-    /// Adds it to the headers that [`Frame::write`] has written.
+    /// Adds it to the headers that [`Frame::write`] has written for `headers`.
+    ///
+    /// # Panics
+    /// If `head` is shorter than a BTH.
     #[inline(always)]
-    pub fn write(self, head: &mut [u8; MAX_HEADERS_LEN]) {
+    pub fn write(self, headers: &Headers, head: &mut [u8]) {
         let [high, low] = self.0.to_be_bytes();
-        (head[8], head[4]) = (head[8] | high, low);
+        (head[8], head[4]) = (u8::from(headers.bth.ack_request) << 7 | high, low);
     }
 
     /// Whether the queue pair with this number may have sent the frame.
@@ -374,7 +380,7 @@ impl Stamp {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::{Position, Psn, Service};
+    use crate::wire::{MAX_HEADERS_LEN, Position, Psn, Service};
 
     #[test]
     fn a_datagram_has_the_bytes_of_the_specification() {
@@ -423,7 +429,7 @@ mod tests {
             );
         }
         Frame::Packets(headers, 1025).write(&mut head);
-        Stamp::new(0xc0_0aff, 512).write(&mut head);
+        Stamp::new(0xc0_0aff, 512).write(&headers, &mut head);
         let stamp = Stamp::read(&head);
         assert_eq!(Frame::parse(&head), Some(Frame::Packets(headers, 1025)));
         assert_eq!(

@@ -30,7 +30,8 @@ static void the_progress_thread_follows_its_options(void) {
     cpu_set_t cores;
     sprintf(name, "udp:127.0.0.1,takeover_us=200,progress_cpu=%d", cpu);
     OK(adv_open_device(name, &device));
-    CHECK(list("/proc/self/task", threads) == 2);
+    // The third is the connection manager's.
+    CHECK(list("/proc/self/task", threads) == 3);
     OK(sched_getaffinity(threads[1], sizeof cores, &cores));
     CHECK(CPU_COUNT(&cores) == 1 && CPU_ISSET(cpu, &cores));
     adv_close_device(device);

@@ -53,6 +53,8 @@ impl Target {
         all.extend(Self::on_veth("udp-veth-roce", 1500, ["udp:v0,wire=roce", "udp:v0,gso=off"]));
         all.extend(Self::on_veth("xdp-roce", 9000, ["xdp:v0,wire=roce"; 2]));
         all.push(Self::parse("shm", &format!("shm:conformance-{}", std::process::id())));
+        all.push(Self::parse("shm-roce", &format!("shm:conformance-{},wire=roce", std::process::id())));
+        all.push(Self::parse("local", "udp:127.0.0.1,local=shm"));
         all
     }
 

@@ -126,7 +126,7 @@ fn scribbling_on_the_rings_ends_in_error_completions() {
     let memory = File::options().write(true).open("/proc/self/mem").unwrap();
     let mut failures = 0;
     for seed in 0..10 {
-        let hosts = Host::pair(&format!("{NAME},buffer=262144"));
+        let hosts = Host::pair(&format!("{NAME},buffer=262144,patience=0.8"));
         let [mut a, b] = hosts.each_ref().map(impatient_side);
         join(&a.qp, &b.qp);
         let [from, to] = hosts.each_ref().map(|host| host.region(vec![0; 1 << 20]));

@@ -7,7 +7,7 @@ use adverb::engine::{
     Acks, Completions, Engine, Flush, Notify, Path, PostedReceive, PostedSend, QueueEnds, ReceiveSource,
     Receives, Resources, SGE_LEN, Settings, numbering, write_list,
 };
-use adverb::link::{NextHop, Route};
+use adverb::link::{Carrier, NextHop, Route};
 use adverb::memory::Region;
 use adverb::queue::{Consumer, Producer, ReadySet, ring};
 use adverb::time::Interval;
@@ -129,7 +129,14 @@ impl Node {
     pub fn connect(&mut self, pair: usize, peer: SocketAddr, qpn: u32, [send_psn, recv_psn]: [u32; 2]) {
         let Setup { mtu, datagram, .. } = self.setup;
         let path = Path {
-            route: Route { peer, mtu, datagram, next_hop: NextHop::default(), source: None },
+            route: Route {
+                peer,
+                mtu,
+                datagram,
+                carrier: Carrier::Network,
+                next_hop: NextHop::default(),
+                source: None,
+            },
             traffic_class: 2,
         };
         let mut changes = QpAttributes::from(QpState::ReadyToReceive);

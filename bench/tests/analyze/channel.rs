@@ -41,10 +41,10 @@ impl Sender {
     fn push(&mut self, frame: channel::Frame) {
         let mut head = [0; MAX_HEADERS_LEN];
         let length = frame.write(&mut head);
-        let channel::Frame::Packets(_, payload_len) = frame else {
+        let channel::Frame::Packets(headers, payload_len) = frame else {
             return self.stream.extend(&head[..length]);
         };
-        Stamp::new(QP + u32::from(self.host == CLIENT), PATH_MTU as u32).write(&mut head);
+        Stamp::new(QP + u32::from(self.host == CLIENT), PATH_MTU as u32).write(&headers, &mut head);
         self.stream.extend(&head[..length]);
         let mut random = fastrand::Rng::with_seed(self.stream.len() as u64);
         self.stream.extend((0..payload_len).map(|_| random.u8(..)));

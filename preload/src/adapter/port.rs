@@ -178,6 +178,7 @@ impl Name {
     fn parse(name: &str) -> Result<Self> {
         let (base, options) = name.split_at(name.find(',').unwrap_or(name.len()));
         let (kind, target) = base.split_once(':').unwrap_or((base, ""));
+        let is_auto = ["", "auto"].iter().any(|auto| kind.trim().eq_ignore_ascii_case(auto));
         let kind: String = match kind.trim().to_ascii_lowercase().as_str() {
             "" | "auto" => "udp".into(),
             "verbs" => {
@@ -190,7 +191,8 @@ impl Name {
         };
         // Before the user's options, since the last one counts.
         let implied = if kind == "udp" && target.trim().is_empty() { ",addresses=all" } else { "" };
-        Ok(Self { kind, target: target.trim().into(), options: format!("{implied}{options}") })
+        let local = if is_auto { ",local=shm" } else { "" };
+        Ok(Self { kind, target: target.trim().into(), options: format!("{implied}{local}{options}") })
     }
 
     /// The name, with the address of `info` if it leaves the address open.
@@ -212,8 +214,8 @@ impl std::fmt::Display for Name {
 #[test]
 fn no_name_leads_back_into_libibverbs() {
     for (given, opened) in [
-        ("", "udp,addresses=all"),
-        (" AUTO ,dscp=3", "udp,addresses=all,dscp=3"),
+        ("", "udp,addresses=all,local=shm"),
+        (" AUTO ,dscp=3", "udp,addresses=all,local=shm,dscp=3"),
         ("udp:lo,gso=off", "udp:lo,gso=off"),
         ("shm:a", "shm:a"),
     ] {

@@ -58,7 +58,7 @@ pub struct Driver {
 impl Driver {
     pub fn new(engine: Engine, watchdog: Option<Arc<Watchdog>>) -> Result<Self> {
         Ok(Self {
-            pollers_wind_it: !matches!(engine.link, AnyLink::Shm(_)),
+            pollers_wind_it: !matches!(&engine.link, AnyLink::Shm(shm) if !shm.has_network()),
             handover: Handover::new(engine, numbering::TABLE_LEN),
             history: PostHistory::default(),
             losses: AtomicU32::new(0),
@@ -180,7 +180,9 @@ impl Driver {
         self.set_watch(Watch::Link);
         let mut engine = self.handover.claim.try_take()?;
         self.history.on_poll();
-        let received = engine.run(&self.handover.ready, Acks::AtOnce);
+        // A program that watches memory replies without having polled. If its peer's next WRITE then comes with the
+        // ACK that it polls for, it has no more need of this thread.
+        let received = engine.run(&self.handover.ready, Acks::MayWait);
         let may_sleep = !received && engine.link.prepare_to_sleep();
         let deadline = if may_sleep { engine.next_deadline() } else { Instant::ZERO };
         let deadline = if self.handover.may_wait(engine, watch) { deadline } else { Instant::ZERO };

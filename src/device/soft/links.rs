@@ -51,6 +51,23 @@ impl Link for AnyLink {
         with_link!(self, |link| link.send_batch(batch, fill))
     }
 
+    #[inline(always)]
+    fn send_frame(&mut self, route: &Route, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        with_link!(self, |link| link.send_frame(route, length, fill))
+    }
+
+    fn hears(&mut self, route: &Route) -> bool {
+        with_link!(self, |link| link.hears(route))
+    }
+
+    fn audit(&mut self, damaged: &mut dyn FnMut(&Origin)) {
+        with_link!(self, |link| link.audit(damaged));
+    }
+
+    fn announce_closing(&mut self) {
+        with_link!(self, |link| link.announce_closing());
+    }
+
     #[inline]
     fn flush(&mut self) -> bool {
         with_link!(self, |link| link.flush())
@@ -82,14 +99,22 @@ impl Link for AnyLink {
     }
 }
 
-pub fn open(name: &mut DeviceName, traffic_class: u8) -> Result<Opened<AnyLink>> {
+/// With `frames`, RC may go into rings as frames, which neither a tap nor faults can take.
+pub fn open(name: &mut DeviceName, traffic_class: u8, frames: bool) -> Result<Opened<AnyLink>> {
     fn wrap<L>(opened: Opened<L>, variant: fn(L) -> AnyLink) -> Opened<AnyLink> {
         Opened { link: variant(opened.link), control: opened.control, properties: opened.properties }
     }
     let (target, options) = (name.target.as_str(), &mut name.options);
+    let shares = |text: &str| ["off", "shm"].iter().position(|local| text.eq_ignore_ascii_case(local));
+    let is_local =
+        options.take_with("local", "shm or off", shares)? == Some(1) && frames && shm::is_allowed();
     match name.kind.as_str() {
+        "udp" if is_local => {
+            Ok(wrap(shm::open_beside(udp::open(target, options, traffic_class)?)?, AnyLink::Shm))
+        }
+        "xdp" if is_local => Ok(wrap(shm::open_beside(xdp::open(target, options)?)?, AnyLink::Shm)),
         "udp" => Ok(wrap(udp::open(target, options, traffic_class)?, AnyLink::Udp)),
-        "shm" => Ok(wrap(shm::open(target, options)?, AnyLink::Shm)),
+        "shm" => Ok(wrap(shm::open(target, options, frames)?, AnyLink::Shm)),
         "xdp" => Ok(wrap(xdp::open(target, options)?, AnyLink::Xdp)),
         kind => Err(Error::new(
             libc::ENODEV,

@@ -204,11 +204,12 @@ impl StandIn {
         }
     }
 
-    /// Sleeps for `time`, and returns true if the alarm or one of up to three `others` cut that short.
+    /// Sleeps for `time`, and returns true if the alarm or one of up to four `others` cut that short.
     fn sleep(&self, time: u64, others: &[BorrowedFd<'_>]) -> bool {
         let (alarm, requests) = (self.driver.alarm.as_fd(), self.reporter.requests());
-        let mut watched = [None, requests.as_ref(), others.first(), others.get(1), others.get(2)]
-            .map(|fd| PollFd::from_borrowed_fd(*fd.unwrap_or(&alarm), PollFlags::IN));
+        let mut watched =
+            [None, requests.as_ref(), others.first(), others.get(1), others.get(2), others.get(3)]
+                .map(|fd| PollFd::from_borrowed_fd(*fd.unwrap_or(&alarm), PollFlags::IN));
         let timeout = Timespec::try_from(Duration::from_nanos(time)).ok().filter(|_| time != NEVER);
         let Ok(ready) = poll(&mut watched[..2 + others.len()], timeout.as_ref()) else {
             thread::sleep(Duration::from_nanos(BACK_OFF));

@@ -149,7 +149,7 @@ impl QueuePair {
             (0, None) => self.device.check_foreign_peer().map(|()| ROCE_PORT)?,
             (port, _) => port,
         };
-        self.device.await_next_hop(self.device.path(address, port)?)
+        self.device.await_next_hop(self.device.path_to_device(address, port)?)
     }
 
     pub fn modify(&self, changes: &QpAttributes) -> Result<()> {

@@ -65,10 +65,11 @@ impl Shared {
         let patience = name.options.number("patience", 0.1..=1e9)?.unwrap_or(DEFAULT_PATIENCE);
         let patience = Interval::from(std::time::Duration::from_secs_f64(patience));
         let settings = progress::Settings::take(&mut name.options)?;
-        let Opened { link, control, mut properties } = links::open(&mut name, traffic_class)?;
         let is_name = |text: &str| (!text.is_empty()).then(|| text.to_owned());
         let capture = name.options.take_with("pcap", "a file name", is_name)?;
         let faults = faults::Settings::take(&mut name.options)?;
+        let frames = channels && capture.is_none() && faults.is_none();
+        let Opened { link, control, mut properties } = links::open(&mut name, traffic_class, frames)?;
         name.options.finish()?;
         let link = links::with_faults(links::tap(link, properties.local, capture)?, faults);
         properties.description.extend(faults.map(|faults| format!(", with faults on purpose ({faults})")));
@@ -132,6 +133,12 @@ impl Shared {
             None => self.control.route(peer),
         };
         Ok(Path { route: route?, traffic_class })
+    }
+
+    /// The same for one device that is known to be there, which may be reached through shared memory.
+    pub fn path_to_device(&self, address: &Address, port: u16) -> Result<Path> {
+        let path = self.path(address, port)?;
+        Ok(Path { route: self.control.shortcut(path.route)?, ..path })
     }
 
     /// The address that the kernel would send to `peer` from, if that is one of the device's further ones.

@@ -24,7 +24,7 @@ impl Steering {
         let (peer, send_psn) = (&theirs.endpoint, Psn::new(theirs.endpoint.psn));
         let traffic_class = Some(theirs.traffic_class).filter(|&class| class != 0);
         let destination = Address { traffic_class, source: Some(ours.endpoint.gid), ..peer.into() };
-        let path = self.device.path(&destination, destination.udp_port)?;
+        let path = self.device.path_to_device(&destination, destination.udp_port)?;
         let receive = QpAttributes {
             destination: Some(destination),
             remote_qpn: Some(peer.qpn),

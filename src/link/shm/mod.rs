@@ -1,23 +1,29 @@
-//! Packets between the processes of one user on one host, through rings in shared memory.
+//! Rings in shared memory, between the processes of one user on one host: alone, or beside a network link.
 //!
-//! Memory does not corrupt packets, so they carry no ICRC. A full ring drops a packet, as a network would: waiting
-//! for it would let one stopped peer hold up the others. RC's limit on what is in flight keeps that from happening.
+//! Memory loses and damages nothing, so a ring carries a channel's frames as they are, with no check, window or
+//! timer. UC and UD, and RC to a peer that takes no frames, go as RoCEv2 packets without their ICRC.
 
+mod acceptor;
+mod beside;
 mod handshake;
-mod news;
-mod porter;
 mod ring;
+mod rings;
 mod routes;
+mod updates;
 
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use acceptor::Directory;
+use beside::{Both, Network};
+use handshake::{Listener, Scope};
+use rings::Rings;
 pub use routes::MTU;
-
-use std::sync::atomic::{Ordering, fence};
-
-use handshake::DeviceId;
-use news::{Change, Incoming, MAX_PEERS, News, Outgoing};
 use routes::Routes;
 
-use super::{Arrived, Batch, Capacity, Link, NextHop, Opened, Origin, Properties, Route};
+use super::erased::Erased;
+use super::{Arrived, Batch, Capacity, Carrier, Lane, Link, Opened, Origin, Properties, Route};
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::types::{Counters, DeviceKind};
@@ -25,156 +31,162 @@ use crate::types::{Counters, DeviceKind};
 const DEFAULT_RING: u32 = 1 << 20;
 /// With the prefix and a device's number, it must fit a Unix socket's name.
 const MAX_NAME: usize = 64;
-/// What one call takes from one ring.
-const BURST_BYTES: u64 = 32 * 1024;
 /// The most that a record adds to its payload.
 const RECORD_OVERHEAD: u32 = 128;
+/// The rings to this many peers get their pages at once, so that a pair measures no page faults. Others get them
+/// as traffic reaches them.
+const POPULATED_PEERS: usize = 1;
 
 pub struct Shm {
-    incoming: Vec<Incoming>,
-    outgoing: Box<[Option<Outgoing>]>,
-    /// The slots that have been written since the last flush.
-    unflushed: Vec<usize>,
-    news: News,
-    /// Some ring's writer has gone.
-    has_orphans: bool,
-    counters: Counters,
+    rings: Rings,
+    network: Option<Network>,
+}
+
+fn open_rings(
+    scope: Scope,
+    takes_frames: bool,
+    local: SocketAddr,
+    listeners: Vec<(Option<IpAddr>, Listener)>,
+    size: u32,
+) -> Result<(Rings, Routes)> {
+    let (sender, updates) = updates::channel().map_err(|e| Error::os("create an eventfd", e))?;
+    let directory = Directory { scope, takes_frames, updates: sender, receivers: Default::default() };
+    Ok((Rings::new(updates), Routes::open(directory, local, listeners, size as usize)?))
 }
 
 /// Opens a device that reaches the others named `group`.
-pub fn open(group: &str, options: &mut Options) -> Result<Opened<Shm>> {
+pub fn open(group: &str, options: &mut Options, takes_frames: bool) -> Result<Opened<Shm>> {
     let ring_size = options.number("buffer", 1 << 18..=1 << 28)?.unwrap_or(DEFAULT_RING);
     if group.is_empty() || group.len() > MAX_NAME {
         return Err(Error::invalid(format!(
             "an shm device needs a name of 1 to {MAX_NAME} bytes, the same on all sides, such as shm:job"
         )));
     }
-    let (newsdesk, news) = news::channel().map_err(|e| Error::os("create an eventfd", e))?;
-    let id = DeviceId(routes::random());
-    let control = Box::new(Routes::open(group, id, ring_size as usize, newsdesk)?);
-    // A ring holds our requests and our answers to the peer's, and each may be a whole capacity.
+    let (scope, local) = (Scope::Group(group.to_owned()), handshake::address_in_group(crate::random::u64()));
+    let listener = scope
+        .listen((local.ip(), local.port()))
+        .map_err(|e| Error::os("listen on an abstract Unix socket", e))?;
+    let (rings, routes) = open_rings(scope, takes_frames, local, vec![(None, listener)], ring_size)?;
+    // A ring holds our packets and our answers to the peer's, and each may be a whole capacity.
     let bytes = ring_size / 8 * 3;
     let properties = Properties {
         kind: DeviceKind::Shm,
         name: format!("shm:{group}"),
         description: format!("shared memory, a ring of {} KiB to each peer", ring_size / 1024),
         interface: String::new(),
-        local: id.address(),
-        mtu: routes::MTU,
+        local,
+        mtu: MTU,
         capacity: Capacity { packets: ring_size / 16 / RECORD_OVERHEAD, bytes },
     };
-    let link = Shm {
-        incoming: Vec::with_capacity(MAX_PEERS),
-        outgoing: (0..MAX_PEERS).map(|_| None).collect(),
-        unflushed: Vec::with_capacity(MAX_PEERS),
-        news,
-        has_orphans: false,
-        counters: Counters::default(),
+    Ok(Opened { link: Shm { rings, network: None }, control: Box::new(routes), properties })
+}
+
+/// Whether this process may share memory at all. Some sandboxes forbid it.
+pub fn is_allowed() -> bool {
+    ring::Writer::create(4096, 0, false).is_ok()
+}
+
+/// Adds rings to a network link.
+pub fn open_beside(
+    Opened { link, control, mut properties }: Opened<impl Link + 'static>,
+) -> Result<Opened<Shm>> {
+    let (local, addresses) = (properties.local, control.other_addresses().into_iter().map(Some));
+    // A name that someone else holds leaves that address to the network.
+    let listen = |ours: Option<IpAddr>| {
+        Some((ours, Scope::Host.listen((ours.unwrap_or(local.ip()), local.port())).ok()?))
     };
-    Ok(Opened { link, control, properties })
+    let listeners = [None].into_iter().chain(addresses).filter_map(listen).collect();
+    let (rings, routes) = open_rings(Scope::Host, true, local, listeners, DEFAULT_RING)?;
+    properties.description += ", shared memory to this host";
+    let is_needed = Arc::<AtomicBool>::default();
+    let link = Shm { rings, network: Some(Network::new(Erased::new(link), is_needed.clone())) };
+    Ok(Opened {
+        link,
+        control: Box::new(Both { rings: routes, network: control, is_network_needed: is_needed }),
+        properties,
+    })
 }
 
 impl Shm {
-    /// Takes in the peers that have come, and lets go of those that have gone.
-    #[cold]
-    fn catch_up(&mut self) {
-        for change in self.news.take() {
-            match change {
-                Change::Sender(incoming) => self.incoming.push(incoming),
-                Change::SenderGone(serial) => {
-                    self.incoming.iter_mut().for_each(|incoming| incoming.gone |= incoming.serial == serial)
-                }
-                Change::Receiver(slot, outgoing) => self.outgoing[slot] = outgoing,
-            }
-        }
-        // What a peer wrote before it went still counts: its last ACK is there.
-        self.incoming.retain(|incoming| !incoming.gone || !incoming.ring.is_empty());
-        self.has_orphans = self.incoming.iter().any(|incoming| incoming.gone);
+    pub fn has_network(&self) -> bool {
+        self.network.is_some()
+    }
+
+    /// The network link, for something that is about to be sent.
+    #[inline]
+    fn use_network(&mut self) -> Option<&mut Erased> {
+        let network = self.network.as_mut()?;
+        (network.was_used, network.unflushed) = (true, true);
+        Some(&mut network.link)
     }
 }
 
 impl Link for Shm {
     #[inline(always)]
-    fn send(
-        &mut self,
-        route: &Route,
-        traffic_class: u8,
-        length: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> bool {
-        let slot = route.next_hop.0 as usize % MAX_PEERS;
-        let is_routed = |outgoing: &Outgoing| outgoing.ticket == route.next_hop.0;
-        if !self.outgoing[slot].as_ref().is_some_and(is_routed) {
-            self.catch_up();
+    fn send(&mut self, route: &Route, class: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        if route.carrier == Carrier::Network {
+            return self.use_network().is_none_or(|link| link.send(route, class, length, fill));
         }
-        let Some(outgoing) = self.outgoing[slot].as_mut().filter(|outgoing| is_routed(outgoing)) else {
-            self.counters.send_errors += 1;
-            return true;
-        };
-        self.counters.dropped_overflow += u64::from(!outgoing.ring.push(traffic_class, length, fill));
-        if !std::mem::replace(&mut outgoing.unflushed, true) {
-            self.unflushed.push(slot);
-        }
+        self.rings.send(route, class, length, fill);
         true
     }
 
-    fn send_batch(&mut self, _: &Batch<'_>, _: impl FnMut(usize, &mut [u8])) -> usize {
-        unreachable!("its routes carry no datagrams")
+    fn send_batch(&mut self, batch: &Batch<'_>, fill: impl FnMut(usize, &mut [u8])) -> usize {
+        self.use_network().map_or(0, |link| link.send_batch(batch, fill))
+    }
+
+    #[inline(always)]
+    fn send_frame(&mut self, route: &Route, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        self.rings.send_frame(route, length, fill)
+    }
+
+    fn hears(&mut self, route: &Route) -> bool {
+        self.rings.hears(route)
+    }
+
+    fn audit(&mut self, damaged: &mut dyn FnMut(&Origin)) {
+        self.rings.audit(damaged);
+    }
+
+    fn announce_closing(&mut self) {
+        self.rings.announce_closing();
     }
 
     #[inline]
     fn flush(&mut self) -> bool {
-        while let Some(slot) = self.unflushed.pop() {
-            let Some(outgoing) = &mut self.outgoing[slot] else { continue };
-            outgoing.unflushed = false;
-            outgoing.ring.publish();
-            // The reader announces its sleep and then looks for records. One of us sees the other.
-            fence(Ordering::SeqCst);
-            if outgoing.ring.take_sleeper() {
-                news::ring(&outgoing.doorbell);
-            }
-        }
-        true
+        self.rings.flush();
+        self.network.as_mut().filter(|network| network.unflushed).is_none_or(|network| {
+            network.unflushed = !network.link.flush();
+            !network.unflushed
+        })
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, mut deliver: impl FnMut(&Origin, Arrived<'_>)) -> bool {
-        if self.news.is_waiting() || self.has_orphans {
-            self.catch_up();
-        }
-        let (mut received, mut damaged) = (false, None);
-        for (index, Incoming { ring, source, .. }) in self.incoming.iter_mut().enumerate() {
-            if ring.is_empty() {
-                continue;
-            }
-            received = true;
-            let mut origin = Origin {
-                source: *source,
-                traffic_class: 0,
-                hop_limit: 64,
-                next_hop: NextHop::default(),
-                destination: None,
-            };
-            let drained = ring.drain(BURST_BYTES, |traffic_class, packet| {
-                origin.traffic_class = traffic_class;
-                deliver(&origin, Arrived::Packet(packet));
-            });
-            damaged = drained.err().map(|_| index).or(damaged);
-        }
-        if let Some(index) = damaged {
-            self.counters.dropped_malformed += 1;
-            self.incoming.swap_remove(index);
-        }
-        received
+        let received = self.rings.receive(&mut deliver);
+        self.network.as_mut().is_some_and(|network| network.is_due() && network.receive(&mut deliver))
+            || received
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        self.news.silence_doorbell();
-        self.catch_up();
-        self.incoming.iter().all(|incoming| incoming.ring.prepare_to_sleep())
+        self.rings.prepare_to_sleep() && self.network.as_mut().is_none_or(Network::prepare_to_sleep)
+    }
+
+    fn report_hop_limits(&mut self) {
+        self.network.iter_mut().for_each(|network| network.link.report_hop_limits());
+    }
+
+    fn open_lane(&mut self, route: &Route, held: usize) -> Option<Lane> {
+        self.network.as_mut()?.link.open_lane(route, held)
+    }
+
+    fn close_lane(&mut self, lane: Lane) {
+        self.network.iter_mut().for_each(|network| network.link.close_lane(lane));
     }
 
     fn counters(&self) -> Counters {
-        self.counters
+        let mut total = self.rings.counters;
+        self.network.iter().for_each(|network| total += &network.link.counters());
+        total
     }
 }

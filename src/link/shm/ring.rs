@@ -17,15 +17,23 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use crate::memory::Span;
-use crate::wire::ICRC_LEN;
+use crate::wire::{ICRC_LEN, MAX_HEADERS_LEN};
 
 const LINE: usize = 64;
 /// The stamp, and a word with the length and the traffic class.
 const RECORD_HEADER: usize = 16;
 /// In place of a length: the next record is at the start.
 const WRAP: u64 = u64::MAX;
+/// Beside a length: the record is a frame.
+const FRAME: u64 = 1 << 40;
+/// Room that frames with a payload leave to those without, so that an ACK seldom has to wait.
+const RESERVE: usize = 4096;
 /// The reader's two words come before the records, each on a pair of cache lines of its own.
 const CONSUMED: usize = 0;
+/// The writer sets this before it closes.
+const CLOSING: usize = LINE;
+/// How far the writer had come at its last audit, or 0.
+const WRITTEN: usize = LINE + 8;
 const ASLEEP: usize = 2 * LINE;
 const RECORDS: usize = 4 * LINE;
 const HUGE_PAGE: usize = 2 << 20;
@@ -57,14 +65,15 @@ struct Ring {
 }
 
 impl Ring {
-    fn map(file: BorrowedFd<'_>, shape: Shape) -> io::Result<Self> {
+    fn map(file: BorrowedFd<'_>, shape: Shape, populate: bool) -> io::Result<Self> {
         // A file that could shrink would turn our next access into SIGBUS.
         let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
         let size = usize::try_from(shape.size).unwrap_or(0);
         if !sealed || size <= RECORDS || size % LINE != 0 || (fs::fstat(file)?.st_size as u64) < shape.size {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let memory = MmapOptions::new().len(size).populate().map_raw(&file)?;
+        let mut options = MmapOptions::new();
+        let memory = if populate { options.populate() } else { &mut options }.len(size).map_raw(&file)?;
         Ok(Self { memory, position: shape.origin, at: RECORDS })
     }
 
@@ -108,33 +117,66 @@ pub struct Writer {
     consumed: u64,
     /// The place and stamp of the first record that is not visible yet.
     withheld: Option<(usize, u64)>,
+    /// Where frames turn back to the start, as last worked out.
+    span: usize,
 }
 
 impl Writer {
     /// A new ring of at least `size` bytes, and the file and shape that its reader needs.
-    pub fn create(size: usize, origin: u64) -> io::Result<(Self, OwnedFd, Shape)> {
+    pub fn create(size: usize, origin: u64, populate: bool) -> io::Result<(Self, OwnedFd, Shape)> {
         let attempt = |flags, size: usize| {
             let file =
                 fs::memfd_create("adverb-shm", flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
             fs::ftruncate(&file, size as u64)?;
             fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
             let shape = Shape { size: size as u64, origin };
-            let ring = Ring::map(file.as_fd(), shape)?;
+            let ring = Ring::map(file.as_fd(), shape, populate)?;
             ring.word(CONSUMED).store(origin, Relaxed);
-            Ok((Self { ring, consumed: origin, withheld: None }, file, shape))
+            Ok((Self { ring, consumed: origin, withheld: None, span: 0 }, file, shape))
         };
-        attempt(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, size.next_multiple_of(HUGE_PAGE))
-            .or_else(|_: io::Error| attempt(MemfdFlags::empty(), size.next_multiple_of(LINE)))
+        let huge = populate
+            .then(|| attempt(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, size.next_multiple_of(HUGE_PAGE)));
+        huge.filter(io::Result::is_ok)
+            .unwrap_or_else(|| attempt(MemfdFlags::empty(), size.next_multiple_of(LINE)))
     }
 
     /// Appends a packet of `length` bytes, whose all but last four `fill` writes. Returns false if there is no room.
     #[inline(always)]
-    pub fn push(&mut self, traffic_class: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+    pub fn push_packet(&mut self, traffic_class: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let stored = length - ICRC_LEN;
-        let record = record_len(stored);
-        // The slice below reaches four bytes past the record, so those must be ours and inside the file too.
-        let skipped = if record >= self.ring.left() { self.ring.left() } else { 0 };
-        if !self.has_room(skipped + record + LINE) {
+        let wraps = record_len(stored) >= self.ring.left();
+        self.push(u64::from(traffic_class) << 32, (stored, length), wraps, 0, fill)
+    }
+
+    /// Appends a frame. `span` says how much of a ring of some size frames may use now.
+    #[inline(always)]
+    pub fn push_frame(
+        &mut self,
+        length: usize,
+        span: impl FnOnce(usize) -> usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let (end, size) = (self.ring.at + record_len(length), self.ring.memory.len());
+        if end >= self.span {
+            self.span = span(size).min(size);
+        }
+        let reserve = if length > MAX_HEADERS_LEN { RESERVE } else { 0 };
+        self.push(FRAME, (length, length), end >= self.span, reserve, fill)
+    }
+
+    /// Of the `length` bytes that `fill` gets, which may be up to four more, `stored` are kept.
+    #[inline(always)]
+    fn push(
+        &mut self,
+        kind: u64,
+        (stored, length): (usize, usize),
+        wraps: bool,
+        reserve: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let (record, skipped) = (record_len(stored), if wraps { self.ring.left() } else { 0 });
+        // The slice below may reach past the record, so the next line must be ours and inside the file too.
+        if !self.has_room(skipped + record + LINE + reserve) {
             return false;
         }
         if skipped != 0 {
@@ -145,7 +187,7 @@ impl Writer {
         // SAFETY: the range is inside the mapping, and the reader has released it. `fill` only stores, so even a
         // peer that scribbles there meanwhile changes nothing but the packet that it will get.
         fill(unsafe { std::slice::from_raw_parts_mut(self.ring.memory.as_mut_ptr().add(start), length) });
-        self.seal(stored as u64 | u64::from(traffic_class) << 32, record);
+        self.seal(stored as u64 | kind, record);
         if self.withheld.is_some_and(|(_, stamp)| self.ring.position.wrapping_sub(stamp) >= PUBLISH_BYTES) {
             self.publish();
         }
@@ -184,6 +226,18 @@ impl Writer {
         }
     }
 
+    /// Tells the reader how far it should have got, and looks whether that has given up or was scribbled over.
+    pub fn audit(&mut self) -> Result<(), Damaged> {
+        self.publish();
+        self.ring.word(WRITTEN).store(self.ring.position, Release);
+        let unread = self.ring.position.wrapping_sub(self.ring.word(CONSUMED).load(Acquire));
+        if unread <= self.ring.memory.len() as u64 { Ok(()) } else { Err(Damaged) }
+    }
+
+    pub fn announce_closing(&self) {
+        self.ring.word(CLOSING).store(1, Release);
+    }
+
     /// Whether the reader has to be woken. A sequentially consistent fence must lie between `publish` and this.
     #[inline]
     pub fn take_sleeper(&self) -> bool {
@@ -194,12 +248,23 @@ impl Writer {
 
 pub struct Reader(Ring);
 
-/// The ring holds something that no writer of ours would put there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// With this traffic class. Its last four bytes, where an ICRC would be, are arbitrary.
+    Packet(u8),
+    Frame,
+}
+
+/// The ring holds something that no writer of ours would put there. It counts as empty from then on.
 pub struct Damaged;
 
 impl Reader {
-    pub fn open(file: BorrowedFd<'_>, shape: Shape) -> io::Result<Self> {
-        Ring::map(file, shape).map(Self)
+    pub fn open(file: BorrowedFd<'_>, shape: Shape, populate: bool) -> io::Result<Self> {
+        Ring::map(file, shape, populate).map(Self)
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.0.word(CLOSING).load(Acquire) != 0
     }
 
     #[inline]
@@ -207,10 +272,9 @@ impl Reader {
         self.0.word(self.0.at).load(Acquire) != self.0.position
     }
 
-    /// Passes about `budget` bytes of records to `deliver`, each as its traffic class and packet. The packet's last
-    /// four bytes, where an ICRC would be, are arbitrary.
-    #[inline]
-    pub fn drain(&mut self, budget: u64, mut deliver: impl FnMut(u8, Span<'_>)) -> Result<(), Damaged> {
+    /// Passes about `budget` bytes of records to `deliver`.
+    #[inline(always)]
+    pub fn drain(&mut self, budget: u64, mut deliver: impl FnMut(Kind, Span<'_>)) -> Result<(), Damaged> {
         let first = self.0.position;
         while self.0.position.wrapping_sub(first) < budget && !self.is_empty() {
             let ring = &mut self.0;
@@ -222,7 +286,7 @@ impl Reader {
             let stored = description as u32 as usize;
             let record = record_len(stored.min(ring.left()));
             if record >= ring.left() {
-                return Err(Damaged);
+                return Err(self.give_up());
             }
             // SAFETY: the record ends at least a line before the mapping does.
             let packet =
@@ -230,11 +294,29 @@ impl Reader {
             // The misses for the rest of this record and for the next stamp overlap with the work on this one.
             ring.prefetch(ring.at + LINE, false);
             ring.prefetch(ring.at + record, false);
-            deliver((description >> 32) as u8, packet);
+            match description & FRAME {
+                0 => deliver(Kind::Packet((description >> 32) as u8), packet),
+                _ => deliver(Kind::Frame, packet.part(0, stored)),
+            }
             ring.advance(record);
         }
         self.0.word(CONSUMED).store(self.0.position, Release);
         Ok(())
+    }
+
+    /// Looks whether a record has been scribbled over, which would otherwise seem never to come.
+    pub fn audit(&mut self) -> Result<(), Damaged> {
+        let written = self.0.word(WRITTEN).load(Acquire);
+        let is_behind = written != 0 && self.0.position.wrapping_sub(written) >> 48 != 0;
+        if is_behind && self.is_empty() { Err(self.give_up()) } else { Ok(()) }
+    }
+
+    /// Moves to where no record is, which the writer's next audit sees too.
+    #[cold]
+    fn give_up(&mut self) -> Damaged {
+        self.0.position = crate::random::u64();
+        self.0.word(CONSUMED).store(self.0.position, Release);
+        Damaged
     }
 
     /// Asks the writer to ring the doorbell. Returns false if a record is waiting.
@@ -250,8 +332,8 @@ mod tests {
     use super::*;
 
     fn pair() -> (Writer, Reader) {
-        let (writer, file, shape) = Writer::create(8192, u64::MAX - 20_000).unwrap();
-        (writer, Reader::open(file.as_fd(), shape).unwrap())
+        let (writer, file, shape) = Writer::create(8192, u64::MAX - 20_000, false).unwrap();
+        (writer, Reader::open(file.as_fd(), shape, false).unwrap())
     }
 
     #[test]
@@ -260,7 +342,7 @@ mod tests {
         let (mut written, mut read) = (0, 0);
         let length = |count: usize| 16 + count * 4 % 3000;
         while read < 20_000 {
-            while writer.push(written as u8, length(written), |packet| {
+            while writer.push_packet(written as u8, length(written), |packet| {
                 packet[..length(written) - 4].fill(written as u8)
             }) {
                 written += 1;
@@ -269,11 +351,49 @@ mod tests {
             let drained = reader.drain(5000, |class, packet| {
                 let mut bytes = vec![0; packet.len() - 4];
                 packet.copy_to(&mut bytes);
-                assert_eq!((class, bytes), (read as u8, vec![read as u8; length(read) - 4]));
+                assert_eq!((class, bytes), (Kind::Packet(read as u8), vec![read as u8; length(read) - 4]));
                 read += 1;
             });
             assert!(drained.is_ok());
         }
+    }
+
+    #[test]
+    fn frames_stay_within_their_span_and_a_full_ring_still_takes_an_ack() {
+        let (mut writer, file, shape) = Writer::create(1 << 20, 7, false).unwrap();
+        let (mut reader, mut written, mut read) = (Reader::open(file.as_fd(), shape, false).unwrap(), 0, 0);
+        while read < 5000 {
+            while writer.push_frame(1000, |_| 1 << 16, |frame| frame.fill(1)) {
+                written += 1;
+            }
+            assert!(writer.push_frame(16, |_| 1 << 16, |frame| frame.fill(1)));
+            writer.publish();
+            assert!(reader.drain(20_000, |_, frame| read += frame.len() / 1000).is_ok());
+        }
+        assert!(written > read && fs::fstat(&file).unwrap().st_blocks * 512 <= 1 << 16);
+    }
+
+    /// Whatever a peer writes, every span that is delivered lies inside the mapping, and reading ends.
+    #[test]
+    fn seeded_scribbles_never_lead_the_reader_outside() {
+        let (mut random, mut delivered) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..5000 {
+            let (mut writer, mut reader) = pair();
+            for _ in 0..random.usize(..20) {
+                let (any, bits) = (random.u64(..9000), random.u64(..));
+                let length = random.choice([0, 1, 47, 48, 49, any, u64::from(u32::MAX)]).unwrap();
+                let description = random.choice([WRAP, length, length | FRAME, length | bits << 32]).unwrap();
+                let record = record_len(length as usize).min(writer.ring.left());
+                writer.seal(description, if description == WRAP { writer.ring.left() } else { record });
+            }
+            writer.publish();
+            let _ = reader.drain(1 << 20, |_, span| {
+                assert!(span.len() <= 8192 - RECORDS);
+                span.copy_to(&mut vec![0; span.len()]);
+                delivered += 1;
+            });
+        }
+        assert!(delivered > 1000);
     }
 
     #[test]
@@ -290,6 +410,6 @@ mod tests {
     fn a_file_that_can_shrink_is_refused() {
         let file = fs::memfd_create("unsealed", MemfdFlags::ALLOW_SEALING).unwrap();
         fs::ftruncate(&file, 8192).unwrap();
-        assert!(Reader::open(file.as_fd(), Shape { size: 8192, origin: 1 }).is_err());
+        assert!(Reader::open(file.as_fd(), Shape { size: 8192, origin: 1 }, false).is_err());
     }
 }

@@ -22,8 +22,8 @@ use socket::Socket;
 use station::{Station, Tuning};
 
 use super::{
-    Arrived, Batch, Capacity, Control, GroupMembership, Lane, Link, NextHop, Opened, Origin, Properties,
-    Route,
+    Arrived, Batch, Capacity, Carrier, Control, GroupMembership, Lane, Link, NextHop, Opened, Origin,
+    Properties, Route,
 };
 use crate::error::{Error, Result};
 use crate::net::{self, LocalAddress};
@@ -236,6 +236,7 @@ fn route(from: &LocalAddress, peer: SocketAddr) -> Result<Route> {
     let is_group = peer.ip().is_multicast() && peer.is_ipv4() == from.ip.is_ipv4();
     let ip_mtu = if is_group { net::interface_mtu(&from.interface) } else { from.ip_mtu_toward(peer.ip()) }?;
     Ok(Route {
+        carrier: Carrier::Network,
         peer: from.scoped(peer.ip(), peer.port()),
         source: None,
         mtu: net::path_mtu(ip_mtu, peer.ip(), &format!("the route to {}", peer.ip()))?,

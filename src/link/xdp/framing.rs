@@ -1,6 +1,6 @@
 //! Puts headers and an ICRC around outgoing packets. Both depend only on route and length, so they are kept.
 
-use crate::link::{Lane, NextHop, Route};
+use crate::link::{Carrier, Lane, NextHop, Route};
 use crate::wire::channel::HELLO;
 use crate::wire::icrc::{self, Seed};
 use crate::xsk::{Envelope, Headers};
@@ -90,7 +90,14 @@ impl Framing {
     pub fn new(ours: Envelope) -> Self {
         let unused = Template::new(
             &ours,
-            Route { peer: ours.source, mtu: 0, datagram: 0, next_hop: NextHop::default(), source: None },
+            Route {
+                peer: ours.source,
+                mtu: 0,
+                datagram: 0,
+                carrier: Carrier::Network,
+                next_hop: NextHop::default(),
+                source: None,
+            },
             NextHop::default(),
             Lane::SHARED,
             0,

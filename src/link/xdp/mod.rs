@@ -18,7 +18,9 @@ use neighbours::{Lookup, Neighbours};
 use rustix::event::epoll;
 use unpacking::Unpacker;
 
-use super::{Arrived, Batch, Capacity, Control, Lane, Link, NextHop, Opened, Origin, Properties, Route};
+use super::{
+    Arrived, Batch, Capacity, Carrier, Control, Lane, Link, NextHop, Opened, Origin, Properties, Route,
+};
 use crate::error::{Error, Result};
 use crate::fork::CloseOnFork;
 use crate::net::{self, LocalAddress};
@@ -245,6 +247,7 @@ impl Control for XdpControl {
                 peer,
                 mtu: self.mtu,
                 datagram: self.datagram,
+                carrier: Carrier::Network,
                 next_hop: OURSELVES,
                 source: None,
             });
@@ -256,7 +259,7 @@ impl Control for XdpControl {
             Via::Neighbour(hop) => self.neighbours.follow(hop)?,
             Via::Sibling(mac) => framing::next_hop(mac),
         };
-        Ok(Route { peer, mtu, datagram, next_hop, source: None })
+        Ok(Route { peer, mtu, datagram, carrier: Carrier::Network, next_hop, source: None })
     }
 
     fn await_next_hop(&self, route: &Route) -> Result<()> {

@@ -278,8 +278,7 @@ impl Responder {
     ) -> Blocked {
         let (syndrome, psn) = match self.owed {
             Owed::Nothing => return Blocked::Idle,
-            // A frame shares its datagram, so in a channel a delayed ACK goes with anything.
-            Owed::AckAt(_) if !H::FRAMED => return Blocked::Idle,
+            Owed::AckAt(_) if !H::SHARES_DATAGRAMS => return Blocked::Idle,
             // Ahead of the answers, it would tell the requester that they were lost.
             _ if !self.answers.is_empty() => return Blocked::Idle,
             Owed::Ack | Owed::AckAt(_) => (Syndrome::ACK, self.delivered),

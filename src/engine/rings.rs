@@ -1,0 +1,210 @@
+//! Queue pairs whose frames go straight into a ring in shared memory, which is all the channel that they need.
+
+use alloc::vec::Vec;
+use core::mem::{replace, take};
+
+use super::Scheduler;
+use super::context::{Context, Ring};
+use super::pair::{Pair, Waiting};
+use crate::link::{Carrier, Link, Origin, Route};
+use crate::memory::Span;
+use crate::time::{Instant, Interval};
+use crate::transport::{Blocked, InFlight};
+use crate::wire::channel::{Frame, Stamp};
+use crate::wire::{BTH_LEN, MAX_HEADERS_LEN};
+
+/// What one queue pair may put into a ring before others get their turn.
+const TURN_BYTES: usize = 64 * 1024;
+/// Turns for one peer in a round: as much as the default ring holds.
+const MOST_TURNS: usize = 16;
+/// `Closed` frames that can wait for room in a ring.
+const MAX_BOUNCES: usize = 1024;
+/// Nothing tells a writer that a full ring has room again, so a sleeping one looks. A reader that is running
+/// empties a ring in about the first of these times, and one that is stopped should cost little.
+const FIRST_LOOK: Interval = Interval::micros(20);
+const MOST_DOUBLINGS: u8 = 7;
+
+/// What waits for room in a device's rings.
+pub struct RingBacklog {
+    /// Peers with queue pairs in line. It has room for all of them.
+    peers: Vec<u32>,
+    /// Where to say that which queue pair takes no requests.
+    bounces: Vec<(Route, u32)>,
+    /// When a ring last took something of it.
+    moved_at: Instant,
+}
+
+impl Default for RingBacklog {
+    fn default() -> Self {
+        Self { peers: Vec::new(), bounces: Vec::with_capacity(MAX_BOUNCES), moved_at: Instant::ZERO }
+    }
+}
+
+impl RingBacklog {
+    pub fn reserve(&mut self, peers: usize) {
+        self.peers.reserve(peers.saturating_sub(self.peers.len()));
+    }
+
+    pub fn unlist(&mut self, key: u32) {
+        self.peers.retain(|&other| other != key);
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.peers.is_empty() && self.bounces.is_empty()
+    }
+
+    /// When to try again: the longer nothing has moved, the later.
+    pub fn next_look(&self, now: Instant) -> Instant {
+        now + ((now - self.moved_at) / 2).clamp(FIRST_LOOK, FIRST_LOOK << MOST_DOUBLINGS)
+    }
+
+    #[cold]
+    pub fn bounce(&mut self, route: Route, qpn: u32) {
+        if self.bounces.last() != Some(&(route, qpn)) && self.bounces.len() < MAX_BOUNCES {
+            self.bounces.push((route, qpn));
+        }
+    }
+}
+
+/// The way back to where a frame came from.
+fn way_back(origin: &Origin) -> Route {
+    let Origin { source: peer, destination: source, next_hop, .. } = *origin;
+    Route { peer, source, mtu: 0, datagram: 0, carrier: Carrier::FramedRing, next_hop }
+}
+
+impl Scheduler {
+    /// Gives a turn to a queue pair that has something to send, unless others to its peer are waiting for one.
+    #[inline(always)]
+    pub(super) fn join_ring(&mut self, index: u32, link: &mut impl Link, now: Instant) {
+        if !self.ring_backlog.peers.is_empty()
+            && let Some(membership) =
+                self.pairs[index as usize].as_mut().and_then(|pair| pair.membership.as_mut())
+            && let peer = &mut self.peers.table[membership.peer as usize]
+            && peer.has_waiting()
+        {
+            return peer.wait(&mut self.peers.neighbours, index, membership, Waiting::Fresh);
+        }
+        self.take_ring_turn(index, link, now);
+    }
+
+    /// Returns false if the ring is full. The queue pair is then, or if it has more to send, in its peer's line.
+    #[inline(always)]
+    pub(super) fn take_ring_turn(&mut self, index: u32, link: &mut impl Link, now: Instant) -> bool {
+        let Some(pair) = self.pairs[index as usize].as_deref_mut() else { return true };
+        let (Some(membership), Some(path)) = (&mut pair.membership, &pair.ends.path) else { return true };
+        if !membership.is_heard {
+            membership.is_heard = link.hears(&path.route);
+            if !membership.is_heard {
+                // The peer has connected nothing to us, and has no ring in which to say so.
+                self.on_ignored(index, now);
+                return true;
+            }
+        }
+        let stamp = Stamp::new(pair.ends.qpn, pair.transport.parameters().mtu);
+        let io = Ring { link, stamp, room: TURN_BYTES, is_full: false };
+        let mut host = Context { ends: &mut pair.ends, resources: &mut self.resources, io };
+        let blocked = pair.transport.transmit(&mut host, InFlight::UNLIMITED, now);
+        let Ring { room, is_full, .. } = host.io;
+        if blocked != Blocked::Idle {
+            let (key, peer) = (membership.peer, &mut self.peers.table[membership.peer as usize]);
+            peer.wait(&mut self.peers.neighbours, index, membership, Waiting::Backlogged);
+            if !replace(&mut peer.is_listed, true) {
+                self.ring_backlog.peers.push(key);
+            }
+            if room < TURN_BYTES {
+                self.ring_backlog.moved_at = now;
+            }
+        } else if take(&mut membership.must_tell_closed) {
+            pair.ends.path.iter().for_each(|path| self.ring_backlog.bounce(path.route, pair.ends.qpn));
+        }
+        !is_full
+    }
+
+    /// Gives turns to those who wait, until their rings are full.
+    pub(super) fn serve_rings(&mut self, link: &mut impl Link, now: Instant) {
+        self.ring_backlog.bounces.retain(|(route, qpn)| {
+            !link.send_frame(route, BTH_LEN, |frame| _ = Frame::Closed(*qpn).write(frame))
+        });
+        for at in (0..self.ring_backlog.peers.len()).rev() {
+            let key = self.ring_backlog.peers[at];
+            // A reader that keeps up must not keep this round from ending.
+            for _ in 0..MOST_TURNS {
+                let peer = &mut self.peers.table[key as usize];
+                let Some(index) = peer.call_next(&mut self.peers.neighbours, false) else { break };
+                let membership =
+                    self.pairs[index as usize].as_mut().and_then(|pair| pair.membership.as_mut());
+                membership.into_iter().for_each(|membership| membership.waiting = None);
+                let has_room = self.take_ring_turn(index, link, now);
+                self.settle(index, now);
+                if !has_room {
+                    break;
+                }
+            }
+            let peer = &mut self.peers.table[key as usize];
+            peer.is_listed = peer.has_waiting();
+            if !peer.is_listed {
+                self.ring_backlog.peers.swap_remove(at);
+            }
+        }
+    }
+
+    /// The headers are copied before they are read, because the peer can change the ring at any time.
+    #[inline(never)]
+    pub(super) fn on_ring_frame(&mut self, origin: &Origin, bytes: Span<'_>, now: Instant) {
+        let mut head = [0; MAX_HEADERS_LEN];
+        let length = bytes.first_words::<{ BTH_LEN / 4 }>().and_then(|bth| {
+            head[..BTH_LEN].copy_from_slice(bth.as_flattened());
+            Frame::headers_len(head[0]).filter(|&length| length <= bytes.len())
+        });
+        let Some(length) = length else { return self.on_damaged_ring(origin, now) };
+        if length > BTH_LEN {
+            bytes.part(BTH_LEN, length - BTH_LEN).copy_to(&mut head[BTH_LEN..length]);
+        }
+        match Frame::parse(&head[..length]) {
+            Some(Frame::Packets(headers, payload_len)) if length + payload_len == bytes.len() => {
+                let is_ours = |pair: &Pair| {
+                    pair.ends.path.as_ref().is_some_and(|path| path.route.next_hop == origin.next_hop)
+                };
+                if !self.on_frame(
+                    origin,
+                    &headers,
+                    Stamp::read(&head),
+                    bytes.part(length, payload_len),
+                    is_ours,
+                    now,
+                ) {
+                    self.ring_backlog.bounce(way_back(origin), headers.bth.dest_qp);
+                }
+            }
+            Some(Frame::Closed(qpn)) => self
+                .peers
+                .find_by(&way_back(origin))
+                .into_iter()
+                .for_each(|key| self.on_closed(key, qpn, now)),
+            _ => self.on_damaged_ring(origin, now),
+        }
+    }
+
+    /// Nothing would send again what the frame should have been.
+    #[cold]
+    fn on_damaged_ring(&mut self, origin: &Origin, now: Instant) {
+        self.counters.dropped_malformed += 1;
+        self.on_ring_gone(origin, false, now);
+    }
+
+    #[cold]
+    pub(super) fn on_ring_gone(&mut self, origin: &Origin, is_orderly: bool, now: Instant) {
+        let Some(key) = self.peers.find_by(&way_back(origin)) else { return };
+        if !is_orderly {
+            return self.fail_members(key, Instant::NEVER, now);
+        }
+        self.end_burst(now);
+        let mut cursor = (0, 0);
+        while let Some((_, index)) = self.peers.next_member(key, &mut cursor) {
+            let membership = self.pairs[index as usize].as_mut().and_then(|pair| pair.membership.as_mut());
+            membership.into_iter().for_each(|membership| membership.is_heard = false);
+            self.on_ignored(index, now);
+        }
+    }
+}
