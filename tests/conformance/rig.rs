@@ -94,12 +94,11 @@ impl Host<'_> {
         self.place.inside(|| self.pd.create_address_handle(&peer.into())).unwrap()
     }
 
-    /// Drives both devices until `attempt` yields something.
+    /// Drives this device until `attempt` yields something. The other is left to its progress thread.
     #[track_caller]
     pub fn until<T>(&self, what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
         patiently(what, || {
             self.device.progress();
-            self.other.progress();
             attempt()
         })
     }
@@ -108,6 +107,7 @@ impl Host<'_> {
     pub fn settle(&self) {
         let (start, mut rounds) = (Instant::now(), 0);
         self.until("a pause", || {
+            self.other.progress();
             rounds += 1;
             (rounds > 8 && start.elapsed() > QUIET).then_some(())
         });
