@@ -170,6 +170,18 @@
 // It has failed or is disconnected: every request completes as flushed.
 #define ADV_STATE_ERROR 6
 
+// The queue pair is not connected, its peer has yet to answer, or its device is hardware.
+#define ADV_WIRE_NONE 0
+
+// Standard packets, which any RDMA stack speaks.
+#define ADV_WIRE_ROCE 1
+
+// The stream of frames between two adverb devices.
+#define ADV_WIRE_CHANNEL 2
+
+// Rings in shared memory.
+#define ADV_WIRE_SHM 3
+
 // A completion queue overflowed. Software devices wait for room instead.
 #define ADV_EVENT_CQ_ERROR 0
 
@@ -992,6 +1004,10 @@ uint32_t adv_cq_depth(const struct adv_cq *cq);
 // One thread at a time may poll a queue.
 int adv_poll_cq(const struct adv_cq *cq, struct adv_completion *completions, size_t capacity);
 
+// Like adv_poll_cq(), but waits for the first completion: it spins for a millisecond, and then sleeps. Returns 0
+// after `timeout_ms`. A negative timeout never passes.
+int adv_wait_cq(const struct adv_cq *cq, struct adv_completion *completions, size_t capacity, int timeout_ms);
+
 // Asks for one event on adv_cq_event_fd() at the next completion. `flags` is 0 or ADV_ARM_SOLICITED_ONLY.
 // Poll again after arming, since earlier completions raise none.
 int adv_arm_cq(const struct adv_cq *cq, uint32_t flags);
@@ -1103,6 +1119,9 @@ int adv_query_qp(const struct adv_qp *qp, struct adv_qp_attributes *attributes);
 
 // Returns the queue pair's state: one of ADV_STATE_.
 int adv_qp_state(const struct adv_qp *qp);
+
+// Returns how the queue pair's messages travel now: one of ADV_WIRE_.
+int adv_qp_wire(const struct adv_qp *qp);
 
 // Finds the way to a peer's device from the `gid`, `udp_port` and `lid` of `peer`. `config` may be NULL.
 int adv_create_address_handle(const struct adv_pd *pd,

@@ -93,6 +93,8 @@ pub mod raw;
 #[cfg(feature = "std")]
 mod safe;
 #[cfg(feature = "std")]
+mod spin;
+#[cfg(feature = "std")]
 #[doc(hidden)]
 pub mod status;
 #[cfg(feature = "std")]

@@ -68,6 +68,9 @@ impl Resources {
         while let Some(key) = self.unpublished.pop() {
             let queue = &mut self.completion_queues[key];
             queue.ring.publish();
+            if let Some(sleeper) = queue.sleeper.take() {
+                sleeper.raise();
+            }
             if queue.staged.take().is_some_and(|needed| queue.arming >= needed)
                 && let Some(signal) = &queue.signal
             {
@@ -91,6 +94,8 @@ pub struct Completions {
     pub ring: Producer<Completion>,
     /// A completion has found no room. Whoever makes some and then sleeps must have the engine try again first.
     pub was_full: Arc<AtomicBool>,
+    /// A thread that waits for the next completion. It leaves the program's events alone.
+    pub sleeper: Option<Arc<dyn Notify>>,
     signal: Option<Arc<dyn Notify>>,
     arming: Arming,
     /// What the queue must be armed for if its unpublished entries are to raise an event.
@@ -105,7 +110,15 @@ impl Completions {
         signal: Option<Arc<dyn Notify>>,
         clock: Option<fn() -> u64>,
     ) -> Self {
-        Self { ring, was_full: Arc::default(), signal, arming: Arming::None, staged: None, clock }
+        Self {
+            ring,
+            was_full: Arc::default(),
+            sleeper: None,
+            signal,
+            arming: Arming::None,
+            staged: None,
+            clock,
+        }
     }
 
     pub fn arm(&mut self, arming: Arming) {

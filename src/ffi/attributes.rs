@@ -162,3 +162,10 @@ pub unsafe extern "C" fn adv_query_qp(qp: Option<&adv_qp>, attributes: *mut adv_
 pub extern "C" fn adv_qp_state(qp: Option<&adv_qp>) -> c_int {
     guard_int(|| Ok(required(qp, "qp")?.0.state()? as c_int))
 }
+
+/// Returns how the queue pair's messages travel now: one of ADV_WIRE_.
+#[unsafe(no_mangle)]
+pub extern "C" fn adv_qp_wire(qp: Option<&adv_qp>) -> c_int {
+    let none = super::constants::ADV_WIRE_NONE as c_int;
+    guard_int(|| Ok(required(qp, "qp")?.0.wire()?.map_or(none, |wire| wire as c_int)))
+}

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
+use std::time::Duration;
 
 use super::call::{guard, guard_int, guard_or};
 use super::device::adv_device;
@@ -97,6 +98,22 @@ unsafe fn poll(cq: Option<&adv_cq>, completions: *mut Completion, capacity: usiz
     // SAFETY: the caller's promise.
     guard_int(|| unsafe {
         Ok(required(cq, "cq")?.0.poll_uninit(array_out(completions, capacity, "completions")?)? as c_int)
+    })
+}
+
+/// Like adv_poll_cq(), but waits for the first completion: it spins for a millisecond, and then sleeps. Returns 0
+/// after `timeout_ms`. A negative timeout never passes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn adv_wait_cq(
+    cq: Option<&adv_cq>,
+    completions: *mut Completion,
+    capacity: usize,
+    timeout_ms: c_int,
+) -> c_int {
+    let timeout = timeout_ms.try_into().map_or(Duration::MAX, Duration::from_millis);
+    // SAFETY: the caller has room for that many, and is the only thread that polls.
+    guard_int(|| unsafe {
+        Ok(required(cq, "cq")?.0.wait(array_out(completions, capacity, "completions")?, timeout)? as c_int)
     })
 }
 

@@ -108,6 +108,15 @@ pub const ADV_STATE_READY_TO_SEND: u32 = 3;
 /// It has failed or is disconnected: every request completes as flushed.
 pub const ADV_STATE_ERROR: u32 = 6;
 
+/// The queue pair is not connected, its peer has yet to answer, or its device is hardware.
+pub const ADV_WIRE_NONE: u32 = 0;
+/// Standard packets, which any RDMA stack speaks.
+pub const ADV_WIRE_ROCE: u32 = 1;
+/// The stream of frames between two adverb devices.
+pub const ADV_WIRE_CHANNEL: u32 = 2;
+/// Rings in shared memory.
+pub const ADV_WIRE_SHM: u32 = 3;
+
 /// A completion queue overflowed. Software devices wait for room instead.
 pub const ADV_EVENT_CQ_ERROR: u32 = 0;
 /// A queue pair failed for a local reason.
@@ -234,6 +243,9 @@ assert_twins! {
     ADV_STATE_READY_TO_RECEIVE = QpState::ReadyToReceive as u32,
     ADV_STATE_READY_TO_SEND = QpState::ReadyToSend as u32,
     ADV_STATE_ERROR = QpState::Error as u32,
+    ADV_WIRE_ROCE = crate::Wire::Roce as u32,
+    ADV_WIRE_CHANNEL = crate::Wire::Channel as u32,
+    ADV_WIRE_SHM = crate::Wire::Shm as u32,
     ADV_EVENT_CQ_ERROR = EventKind::CQ_ERROR.0,
     ADV_EVENT_QP_FATAL = EventKind::QP_FATAL.0,
     ADV_EVENT_QP_INVALID_REQUEST = EventKind::QP_INVALID_REQUEST.0,

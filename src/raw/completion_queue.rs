@@ -2,12 +2,17 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
 
 use super::backend::{self, Holds, dispatch};
 use crate::device::soft;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fork::Local;
+use crate::spin::spin;
 use crate::types::Completion;
+
+/// Waking takes some 50 µs, so a wait that is longer than this loses at most a twentieth by sleeping.
+const SPIN: Duration = Duration::from_millis(1);
 
 /// Where requests report their end. Clones share it.
 ///
@@ -40,6 +45,47 @@ impl CompletionQueue {
     pub unsafe fn poll_uninit(&self, out: &mut [MaybeUninit<Completion>]) -> Result<usize> {
         // SAFETY: the caller's promise is the same.
         dispatch!(CompletionQueue, self.0.get()?, |cq| Ok(unsafe { cq.poll(out) }), |cq| cq.poll(out))
+    }
+
+    /// Like [`Self::poll_uninit`], but waits for the first completion: it spins for a millisecond, and then sleeps.
+    /// Returns 0 once `timeout` has passed.
+    ///
+    /// # Safety
+    /// No other thread may be polling this queue.
+    #[inline]
+    pub unsafe fn wait(&self, out: &mut [MaybeUninit<Completion>], timeout: Duration) -> Result<usize> {
+        if out.is_empty() {
+            return Err(Error::invalid("waiting needs room for at least one completion"));
+        }
+        // SAFETY: the caller's promise is the same.
+        let poll = || Ok(Some(unsafe { self.poll_uninit(out) }?).filter(|&count| count > 0));
+        match spin(timeout.min(SPIN), poll)? {
+            Some(count) => Ok(count),
+            // SAFETY: as above.
+            None => unsafe { self.sleep(out, timeout.saturating_sub(SPIN)) },
+        }
+    }
+
+    /// # Safety
+    /// No other thread may be polling this queue.
+    #[cold]
+    unsafe fn sleep(&self, out: &mut [MaybeUninit<Completion>], timeout: Duration) -> Result<usize> {
+        let (started, mut count) = (Instant::now(), 0);
+        while count == 0
+            && let Some(left) = timeout.checked_sub(started.elapsed()).filter(|left| !left.is_zero())
+        {
+            count = dispatch!(
+                CompletionQueue,
+                self.0.get()?,
+                // SAFETY: the caller's promise is the same.
+                |cq| unsafe {
+                    cq.sleep(left);
+                    cq.poll(out)
+                },
+                |cq| cq.poll_or_sleep(out, left)?
+            );
+        }
+        Ok(count)
     }
 
     /// The completions that it holds, which may be more than were asked for.

@@ -3,12 +3,12 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use super::spin::spin;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::raw;
 use crate::types::Completion;
 
@@ -35,15 +35,20 @@ impl CompletionQueue {
         unsafe { self.0.0.poll(out) }
     }
 
-    /// Spins until there is a completion, whatever its status. It fails with `ETIMEDOUT`.
-    ///
-    /// To sleep instead, [`arm`](CqHandle::arm) the queue and wait on its [descriptor](CqHandle::event_fd).
+    /// Waits for a completion, whatever its status: it spins for a millisecond, and then sleeps. It fails with
+    /// `ETIMEDOUT`.
     #[inline]
     pub fn wait(&mut self, timeout: Duration) -> Result<Completion> {
-        let mut one = [Completion::default()];
+        let mut one = [MaybeUninit::uninit()];
         let timed_out =
             "nothing completed in time: check that the request is signalled and that the peer is connected";
-        spin(timeout, timed_out, || Ok((self.poll(&mut one)? == 1).then_some(one[0])))
+        // SAFETY: as for `poll`. A count of 1 says that the completion was written.
+        unsafe {
+            match self.0.0.wait(&mut one, timeout)? {
+                0 => Err(Error::new(libc::ETIMEDOUT, timed_out)),
+                _ => Ok(one[0].assume_init()),
+            }
+        }
     }
 
     /// A handle for other threads, which lasts while this one polls.

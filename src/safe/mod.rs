@@ -17,7 +17,6 @@ mod queue_pair;
 mod region;
 mod request;
 mod shared_receive_queue;
-mod spin;
 mod window;
 
 pub use address_handle::AddressHandle;

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use super::buffer::Buffer;
 use super::domain::{Claims, Domain, Retained};
-use super::spin::spin;
 use crate::error::{Error, Result};
 use crate::raw;
+use crate::spin::spin;
 use crate::types::{Access, Sge};
 
 /// A registered [`Buffer`], whose methods it has too.
@@ -71,17 +71,12 @@ impl Region {
     #[track_caller]
     pub fn wait_for_byte(&self, offset: usize, value: u8, timeout: Duration) -> Result<()> {
         self.buffer.bounds(offset..=offset);
-        spin(
-            timeout,
-            "the byte did not arrive in time: check the writer's completion status and address",
-            || {
-                if self.load_u8(offset) == value {
-                    return Ok(Some(()));
-                }
-                self.domain.raw.device().try_progress()?;
-                Ok(None)
-            },
-        )
+        let look = || match self.load_u8(offset) == value {
+            true => Ok(Some(())),
+            false => self.domain.raw.device().try_progress().map(|()| None),
+        };
+        let timed_out = "the byte did not arrive in time: check the writer's completion status and address";
+        spin(timeout, look)?.ok_or_else(|| Error::new(libc::ETIMEDOUT, timed_out))
     }
 
     /// The raw region, for its keys.

@@ -70,9 +70,7 @@ static inline void connect_qps(const adv_qp *a, const adv_qp *b) {
 
 static inline adv_completion next_completion(const adv_cq *cq) {
     adv_completion done;
-    int count;
-    for (uint64_t end = deadline(); (count = adv_poll_cq(cq, &done, 1)) == 0; sched_yield()) CHECK(adv_clock_ns() < end);
-    CHECK(count == 1);
+    CHECK(adv_wait_cq(cq, &done, 1, PATIENCE_MS) == 1);
     return done;
 }
 

@@ -193,6 +193,22 @@ static void arenas_and_offset_regions_are_reachable(void) {
     close_side(a), close_side(b);
 }
 
+static void a_wait_ends_and_a_queue_pair_tells_its_wire(void) {
+    struct side a = open_side(NULL, NULL), b = open_side(NULL, NULL);
+    adv_completion done;
+    uint64_t start = adv_clock_ns();
+    CHECK(adv_wait_cq(a.cq, &done, 1, 0) == 0 && adv_wait_cq(a.cq, &done, 1, 20) == 0);
+    CHECK(adv_clock_ns() - start >= 20000000);
+    REFUSED(adv_wait_cq(a.cq, &done, 0, -1), EINVAL, "at least one");
+    CHECK(adv_qp_wire(a.qp) == ADV_WIRE_NONE);
+    connect_qps(a.qp, b.qp);
+    // Under valgrind the handshake may take longer than the first requests wait for it.
+    for (uint64_t end = deadline(); adv_qp_wire(a.qp) != ADV_WIRE_CHANNEL; sched_yield()) CHECK(adv_clock_ns() < end);
+    post_request(a, aimed(ADV_OP_WRITE, b, 0), 0, 8);
+    CHECK(adv_wait_cq(a.cq, &done, 1, -1) == 1 && done.status == ADV_STATUS_SUCCESS);
+    close_side(a), close_side(b);
+}
+
 static void zero_is_the_default_and_adv_zero_is_zero(void) {
     adv_qp_config config = {.size = sizeof config, .retry_count = ADV_ZERO, .flags = ADV_QP_SIGNAL_ALL};
     struct side side = open_side(NULL, &config);
@@ -238,6 +254,7 @@ int main(void) {
     a_sleeper_is_woken_and_told_when_the_message_came();
     a_failed_queue_pair_says_why_and_can_be_used_again();
     arenas_and_offset_regions_are_reachable();
+    a_wait_ends_and_a_queue_pair_tells_its_wire();
     zero_is_the_default_and_adv_zero_is_zero();
     return 0;
 }

@@ -1,7 +1,8 @@
 //! Completion events, asynchronous events and timestamps.
 
+use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use adverb::{Access, CqConfig, EventKind, Op, QpConfig, QpState, SendFlags, Status, clock};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -20,6 +21,7 @@ cases! {
     a_queue_can_be_dropped_with_an_event_waiting [],
     a_refused_write_raises_an_event_at_the_responder [],
     timestamps_come_on_request [],
+    a_wait_sleeps_until_a_completion_or_its_timeout [],
 }
 
 fn readable(fd: BorrowedFd<'_>, within: Duration) -> bool {
@@ -158,5 +160,29 @@ fn timestamps_come_on_request(hosts: &Hosts<'_>) {
         let stamp = a.run(Work::new(Op::READ, local.whole()).at(&remote, 0)).timestamp;
         let expected = if timestamps { before..=clock::now() } else { 0..=0 };
         assert!(expected.contains(&stamp), "{stamp} is outside {expected:?}");
+    }
+}
+
+fn a_wait_sleeps_until_a_completion_or_its_timeout(hosts: &Hosts<'_>) {
+    const PAUSE: Duration = Duration::from_millis(30);
+    for events in [false, true] {
+        let (a, b) = pair_on(hosts, &with(|config: &mut CqConfig| config.events = events));
+        let (from, to, cq) = (hosts.a.buffer(8), hosts.b.buffer(8), &b.recv_cq);
+        // SAFETY: one thread at a time waits.
+        let wait = |timeout| unsafe { cq.wait(&mut [MaybeUninit::uninit(); 2], timeout) }.unwrap();
+        let start = Instant::now();
+        assert_eq!([Duration::ZERO, PAUSE].map(wait), [0, 0]);
+        assert!(start.elapsed() >= PAUSE);
+        b.expect(0, to.whole());
+        std::thread::scope(|threads| {
+            let waiter = threads.spawn(|| wait(2 * PATIENCE));
+            std::thread::sleep(PAUSE);
+            a.run(Work::send(from.whole()));
+            assert_eq!(waiter.join().unwrap(), 1);
+        });
+        assert!(start.elapsed() < PATIENCE, "the completion did not wake it");
+        if hosts.have(crate::rig::Needs::SOFTWARE) && events {
+            assert_no_event(&b);
+        }
     }
 }

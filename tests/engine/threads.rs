@@ -2,9 +2,10 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use adverb::{Receive, Request, Source};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::rig::{Host, LINKS, PATIENCE, alone, connect, noise, succeed};
 
@@ -86,5 +87,29 @@ fn on_each_side_one_thread_posts_while_another_polls() {
                 assert_eq!((succeed(&mut b.cq).id, slots.load_u64(8 * id as usize)), (id, id));
             }
         });
+    }
+}
+
+#[test]
+fn a_long_wait_leaves_the_core_and_still_serves_the_peer() {
+    const WAIT: Duration = Duration::from_millis(300);
+    let _turn = alone();
+    let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
+    for (name, options) in LINKS.into_iter().flat_map(|name| [(name, ""), (name, ",progress=off")]) {
+        let hosts = [Host::open(name), Host::open(&format!("{name}{options}"))];
+        let [mut a, mut b] = connect(&hosts);
+        let [from, to] = [1, 0].map(|side| hosts[1 - side].region(noise(side as u64, 1 << 16)));
+        b.qp.post_recv(&[Receive::new(&to)]).unwrap();
+        thread::scope(|threads| {
+            threads.spawn(|| {
+                thread::sleep(WAIT);
+                a.qp.post_send(&[Request::send(&from).signaled()]).unwrap();
+                succeed(&mut a.cq);
+            });
+            let before = used();
+            succeed(&mut b.cq);
+            assert!(used() - before < WAIT / 4, "{name}{options} spun for {:?}", used() - before);
+        });
+        assert!(from.to_vec(..) == to.to_vec(..));
     }
 }

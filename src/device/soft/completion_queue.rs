@@ -6,12 +6,15 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
+use std::time::Duration;
+
+use rustix::thread::futex;
 
 use super::posting::OneAtATime;
 use super::reader::Reader;
 use super::shared::Shared;
 use crate::device::signal::Signal;
-use crate::engine::{Arming, Completions};
+use crate::engine::{Arming, Completions, Notify};
 use crate::error::{Error, Result};
 use crate::queue::ring;
 use crate::types::{Completion, CqConfig, DeviceInfo};
@@ -28,6 +31,18 @@ struct Inner {
     was_full: Arc<AtomicBool>,
     /// It was armed, and no event has been taken since, so the program may be asleep.
     slept_on: AtomicBool,
+    sleeper: Arc<Sleeper>,
+}
+
+/// A futex that is 1 while a thread waits for a completion. Unlike an event, it takes no descriptor.
+#[derive(Default)]
+struct Sleeper(AtomicU32);
+
+impl Notify for Sleeper {
+    fn raise(&self) {
+        self.0.store(0, Ordering::Release);
+        let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);
+    }
 }
 
 impl CompletionQueue {
@@ -57,6 +72,7 @@ impl CompletionQueue {
             signal,
             was_full,
             slept_on: AtomicBool::new(false),
+            sleeper: Arc::default(),
         })))
     }
 
@@ -92,6 +108,25 @@ impl CompletionQueue {
             }
         }
         count
+    }
+
+    /// Sleeps until there is a completion, for at most `time`. It may return sooner.
+    ///
+    /// # Safety
+    /// No other thread may be polling this queue.
+    pub unsafe fn sleep(&self, time: Duration) {
+        let Inner { device, key, sleeper, .. } = &*self.0;
+        let Some(progress) = &device.progress else { return device.await_packets(time) };
+        sleeper.0.store(1, Ordering::Relaxed);
+        device.driver.control(|engine| {
+            engine.scheduler.resources.completion_queues[*key].sleeper = Some(sleeper.clone());
+        });
+        // SAFETY: the caller is the only poller.
+        if unsafe { self.0.completions.get() }.ring.available() == 0 {
+            progress.set_sleeping(true);
+            let _ = futex::wait(&sleeper.0, futex::Flags::PRIVATE, 1, time.try_into().ok().as_ref());
+            progress.set_sleeping(false);
+        }
     }
 
     pub fn device_info(&self) -> &DeviceInfo {

@@ -4,16 +4,20 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
 
 use super::driver::{Driver, Engine, System};
 use super::exit::Closer;
 use super::links;
 use super::progress::{self, ProgressThread};
 use super::reporter::Reporter;
+use crate::clock;
 use crate::device::signal::Signal;
 use crate::engine::{Path, Resources, Settings, numbering};
 use crate::error::{Error, Result};
-use crate::link::{Control, Opened, Properties, faults};
+use crate::link::{Control, Link, Opened, Properties, faults};
 use crate::memory::MAX_REGIONS;
 use crate::options::DeviceName;
 use crate::time::Interval;
@@ -24,6 +28,8 @@ use crate::wire::ip::{ECN_CAPABLE, ECN_MASK};
 
 /// Seconds. Long enough to look at a stack in a debugger, or to move a container.
 const DEFAULT_PATIENCE: f64 = 120.0;
+/// With no progress thread, nothing tells a sleeper that another thread has run the engine, so it looks this often.
+const LONGEST_NAP: Duration = Duration::from_millis(1);
 
 const LIMITS: Limits = Limits {
     max_message: MAX_MESSAGE,
@@ -63,7 +69,7 @@ impl Shared {
         let speaks = |text: &str| ["roce", "auto"].iter().position(|wire| text.eq_ignore_ascii_case(wire));
         let channels = name.options.take_with("wire", "auto or roce", speaks)? != Some(0);
         let patience = name.options.number("patience", 0.1..=1e9)?.unwrap_or(DEFAULT_PATIENCE);
-        let patience = Interval::from(std::time::Duration::from_secs_f64(patience));
+        let patience = Interval::from(Duration::from_secs_f64(patience));
         let settings = progress::Settings::take(&mut name.options)?;
         let is_name = |text: &str| (!text.is_empty()).then(|| text.to_owned());
         let capture = name.options.take_with("pcap", "a file name", is_name)?;
@@ -165,6 +171,17 @@ impl Shared {
     /// Waits until packets can leave on `path`. The connection manager, which serves many peers, repeats instead.
     pub fn await_next_hop(&self, path: Path) -> Result<Path> {
         self.control.await_next_hop(&path.route).map(|()| path)
+    }
+
+    /// Sleeps until the engine has work, for at most `time`. It is for a device with no progress thread.
+    pub fn await_packets(&self, time: Duration) {
+        let due =
+            self.driver.control(|engine| engine.link.prepare_to_sleep().then(|| engine.next_deadline()));
+        let Some(due) = due else { return };
+        let time = time.min(LONGEST_NAP).min((due - clock::instant()).into());
+        let watch = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
+        let mut watched: Vec<_> = self.control.wakeups().into_iter().map(watch).collect();
+        let _ = poll(&mut watched, time.try_into().ok().as_ref());
     }
 
     /// Fails if this device cannot hear from a peer that sends only to port 4791.

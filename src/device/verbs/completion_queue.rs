@@ -5,8 +5,10 @@ use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rdma_sys::*;
+use rustix::event::{PollFd, PollFlags, poll};
 use static_assertions::const_assert_eq;
 
 use super::device::Device;
@@ -20,6 +22,9 @@ const_assert_eq!(size_of::<ibv_wc>(), offset_of!(Completion, timestamp));
 const_assert_eq!(offset_of!(ibv_wc, imm_data_invalidated_rkey_union), offset_of!(Completion, immediate));
 const_assert_eq!(offset_of!(ibv_wc, wc_flags), offset_of!(Completion, flags));
 const_assert_eq!(offset_of!(ibv_wc, dlid_path_bits), offset_of!(Completion, path_bits));
+
+/// Without events a waiter looks this often. A channel for every queue would cost each a descriptor.
+const NAP: Duration = Duration::from_micros(250);
 
 /// A completion queue. Clones share it.
 #[derive(Clone)]
@@ -101,6 +106,22 @@ impl CompletionQueue {
                 (count == 0).then_some(0)
             }
         }
+    }
+
+    /// Polls, and if there is nothing sleeps until there may be, for at most `time`.
+    pub fn poll_or_sleep(&self, out: &mut [MaybeUninit<Completion>], time: Duration) -> Result<usize> {
+        let Some(events) = self.event_fd() else {
+            std::thread::sleep(time.min(NAP));
+            return self.poll(out);
+        };
+        self.arm(false)?;
+        // What completed before the queue was armed raises no event.
+        if let count @ 1.. = self.poll(out)? {
+            return Ok(count);
+        }
+        let _ = poll(&mut [PollFd::new(&events, PollFlags::IN)], time.try_into().ok().as_ref());
+        self.take_event()?;
+        self.poll(out)
     }
 
     #[cold]
