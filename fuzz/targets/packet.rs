@@ -4,4 +4,5 @@
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     adverb_fuzz::checks::parsers::packet(bytes);
+    adverb_fuzz::checks::parsers::channel(bytes);
 });

@@ -3,7 +3,7 @@
 use adverb::wire::{Headers, Nak, Opcode, Reth, Syndrome};
 use adverb::{QpState, QpType, QueuePair, Receive};
 
-use crate::checks::rig::{self, MTU, PEER_PSN, Place, REGION_LEN, Rig};
+use crate::checks::rig::{self, MTU, PEER_PSN, Place, REGION_LEN, Rig, Wires};
 
 const WRITE: u8 = 10;
 const READ: u8 = 12;
@@ -22,7 +22,7 @@ struct Case {
 
 impl Case {
     fn new(code: u8) -> Self {
-        let mut rig = Rig::open();
+        let mut rig = Rig::open(Wires::Roce);
         let mut qp = rig.connect([QpType::Rc, QpType::Uc, QpType::Rc, QpType::Ud][usize::from(code >> 5)]);
         qp.post_recv(&[Receive::new(rig.local())]).unwrap();
         let mut headers = Headers::new(Opcode::new(code).unwrap(), qp.qpn(), PEER_PSN);

@@ -3,8 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::checks::receiving::{self, Reached};
-use crate::checks::rig::Rig;
-use crate::checks::{handshakes, parsers};
+use crate::checks::rig::{Rig, Wires};
+use crate::checks::{handshakes, parsers, streams};
 
 /// Calls `check` with `count` inputs of up to `most` bytes, and sums what it returns.
 fn for_seeds(count: u64, most: usize, mut check: impl FnMut(&[u8]) -> usize) -> usize {
@@ -38,8 +38,8 @@ fn handshakes_end_cleanly_whatever_arrives() {
     assert!(established > 100, "only {established} were established");
 }
 
-fn receive(count: u64, from_stranger: bool) -> Reached {
-    let (mut rig, mut reached) = (Rig::open(), Reached::default());
+fn receive(wires: Wires, count: u64, from_stranger: bool) -> Reached {
+    let (mut rig, mut reached) = (Rig::open(wires), Reached::default());
     for_seeds(count, 1000, |bytes| {
         receiving::run(&mut rig, bytes, from_stranger, &mut reached);
         0
@@ -49,12 +49,43 @@ fn receive(count: u64, from_stranger: bool) -> Reached {
 
 #[test]
 fn a_peer_reaches_only_the_memory_that_it_was_offered() {
-    let reached @ Reached { writes, reads, refusals, successes } = receive(400, false);
-    assert!([writes, reads, refusals, successes].iter().all(|&count| count >= 10), "{reached:?}");
+    for (wires, count) in [(Wires::Roce, 400), (Wires::Fallback, 200)] {
+        let reached @ Reached { writes, reads, refusals, successes, .. } = receive(wires, count, false);
+        assert!(
+            [writes, reads, refusals, successes].iter().all(|&count| count >= 10),
+            "{wires:?}: {reached:?}"
+        );
+    }
 }
 
 #[test]
-fn packets_from_another_address_than_the_peers_change_nothing() {
-    let Reached { writes, reads, refusals, .. } = receive(100, true);
-    assert_eq!([writes, reads, refusals], [0; 3]);
+fn nor_does_it_reach_more_through_a_channel() {
+    let reached @ Reached { writes, reads, refusals, successes, resets } =
+        receive(Wires::Channel, 1500, false);
+    assert!([writes, reads, refusals, successes, resets].iter().all(|&count| count >= 10), "{reached:?}");
+}
+
+#[test]
+fn strangers_change_nothing() {
+    for wires in [Wires::Roce, Wires::Fallback, Wires::Channel] {
+        let Reached { writes, reads, refusals, .. } = receive(wires, 100, true);
+        assert_eq!([writes, reads, refusals], [0; 3]);
+    }
+}
+
+#[test]
+fn streams_arrive_whole_however_they_are_cut_repeated_and_lost() {
+    let mut rig = Rig::open(Wires::Channel);
+    let messages = for_seeds(200, 600, |bytes| streams::run(&mut rig, bytes));
+    let counters = rig.counters();
+    assert!(
+        messages > 500 && counters.duplicates > 100 && counters.retransmissions > 100,
+        "{messages}, {counters:?}"
+    );
+}
+
+#[test]
+fn any_bytes_parse_as_parts_of_a_channel_or_are_refused() {
+    let parts = for_seeds(20_000, 120, parsers::channel);
+    assert!(parts > 10_000, "only {parts} parsed");
 }

@@ -24,6 +24,13 @@ impl Choices<'_> {
         options[self.below(options.len())]
     }
 
+    /// Flips bits near the start, where the headers are, and may change the length.
+    pub fn damage(&mut self, bytes: &mut Vec<u8>) {
+        bytes.resize(if self.rarely(2) { self.below(64) } else { bytes.len() }, 0);
+        let at = self.below(56);
+        bytes.iter_mut().skip(at).zip(self.word().to_le_bytes()).for_each(|(byte, mask)| *byte ^= mask);
+    }
+
     /// True once in `times`.
     pub fn rarely(&mut self, times: usize) -> bool {
         self.below(times) == times - 1

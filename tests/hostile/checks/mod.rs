@@ -2,6 +2,9 @@
 
 mod choices;
 pub mod handshakes;
+mod lies;
 pub mod parsers;
+pub mod peer;
 pub mod receiving;
 pub mod rig;
+pub mod streams;

@@ -1,8 +1,9 @@
 //! The parsers take any bytes, and what they accept survives being written and read again.
 
-use adverb::wire::Headers;
+use adverb::wire::channel::{Check, DATAGRAM, Frame, HELLO, HELLO_LEN, Header, Hello, VERSION};
 use adverb::wire::cm::{IpHeader, MAD_LEN, Mad};
 use adverb::wire::icrc::{self, Seed};
+use adverb::wire::{Headers, MAX_HEADERS_LEN};
 use adverb::xsk::Envelope;
 
 /// Takes it as an Ethernet frame, and as what follows a UDP header. Returns whether it is a packet.
@@ -31,4 +32,33 @@ pub fn management_datagram(bytes: &[u8]) -> bool {
     whole[..4].copy_from_slice(&[1, 7, 2, 3]);
     (whole[16], whole[17]) = (0, whole[17] % 32);
     Mad::parse(&whole).inspect(|mad| assert_eq!(Mad::parse(&mad.to_bytes()), Ok(*mad))).is_ok()
+}
+
+/// Takes it as a frame, and with the right opcode and check as a datagram and a hello. Returns how many parsed.
+pub fn channel(bytes: &[u8]) -> usize {
+    let frame = Frame::parse(bytes).inspect(|frame| {
+        let mut again = [0; MAX_HEADERS_LEN];
+        let length = frame.write(&mut again);
+        assert_eq!(
+            (Frame::headers_len(bytes[0]), Frame::parse(&again[..length])),
+            (Some(length), Some(*frame))
+        );
+    });
+
+    let mut datagram = [&[DATAGRAM, 0, 0xff, 0xff], bytes].concat();
+    let header = Header::parse(&datagram).inspect(|header| {
+        if let Some((sack, _)) = header.body(&datagram) {
+            header.write(&sack.unwrap_or_default(), &mut datagram[..header.length.into()]);
+            assert_eq!(Header::parse(&datagram), Some(*header));
+        }
+    });
+
+    let mut packet = bytes.to_vec();
+    packet.resize(HELLO_LEN, 0);
+    (packet[0], packet[14]) = (HELLO, VERSION);
+    Check::new(0).seal(&mut packet[..HELLO_LEN - 4]);
+    let hello = Hello::parse(&packet).expect("any fields make a hello");
+    hello.write(&mut packet);
+    assert_eq!(Hello::parse(&packet), Some(hello));
+    usize::from(frame.is_some()) + usize::from(header.is_some())
 }

@@ -1,9 +1,11 @@
 //! A `udp` device on loopback with regions of every kind, and a bare socket that plays its peer.
 
+use std::cell::Cell;
 use std::net::{SocketAddr, UdpSocket};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use adverb::wire::channel::{HELLO, Hello};
 use adverb::wire::icrc::{self, Seed};
 use adverb::wire::{Headers, Psn};
 use adverb::{
@@ -15,6 +17,8 @@ pub const MTU: usize = 256;
 pub const REGION_LEN: usize = 1024;
 /// Fills all memory that the peer may not read.
 pub const SECRET: u8 = 0xee;
+pub const PEER_QPN: u32 = 9;
+pub const PATIENCE: Duration = Duration::from_secs(30);
 /// Just short of the wrap.
 pub const PEER_PSN: Psn = Psn::new(Psn::MAX - 2);
 
@@ -41,22 +45,39 @@ impl Place {
     }
 }
 
+/// What the device and its peer speak.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wires {
+    /// RoCEv2, and the device has `wire=roce`.
+    Roce,
+    /// The device offers a channel, and the peer speaks only RoCEv2.
+    Fallback,
+    Channel,
+}
+
 pub struct Rig {
+    pub wires: Wires,
     pub device: Device,
     pub cq: CompletionQueue,
     pub memory: Buffer,
     pub peer: UdpSocket,
     /// On another address than the peer.
     pub stranger: UdpSocket,
-    pd: ProtectionDomain,
+    /// On the peer's address, as another process there.
+    pub neighbour: UdpSocket,
+    pub pd: ProtectionDomain,
+    /// Asks the device what it must answer, to learn that it has seen all before.
+    marker: UdpSocket,
+    tokens: Cell<u64>,
     regions: Vec<Region>,
     remotes: Vec<Remote>,
 }
 
 impl Rig {
-    pub fn open() -> Self {
+    pub fn open(wires: Wires) -> Self {
         // With no thread, nothing happens between a packet and the look at what it did.
-        let device = Device::open("udp:127.0.0.1,port=0,progress=off,gso=off,wire=roce").unwrap();
+        let wire = if wires == Wires::Roce { ",wire=roce" } else { "" };
+        let device = Device::open(&format!("udp:127.0.0.1,port=0,progress=off,gso=off{wire}")).unwrap();
         let (pd, other) = (device.create_pd().unwrap(), device.create_pd().unwrap());
         let memory = Buffer::new(13 * REGION_LEN).unwrap();
         let register = |place: Place| {
@@ -71,12 +92,15 @@ impl Rig {
         let mut regions = Vec::from(Place::ALL.map(register));
         let remotes = regions.iter().map(Region::remote).collect();
         regions.pop();
-        let [peer, stranger] =
-            ["127.0.0.2:0", "127.0.0.3:0"].map(|address| UdpSocket::bind(address).unwrap());
-        peer.set_nonblocking(true).unwrap();
+        let [peer, neighbour, stranger, marker] = [2, 2, 3, 4].map(|host| {
+            let socket = UdpSocket::bind(format!("127.0.0.{host}:0")).unwrap();
+            socket.set_nonblocking(true).unwrap();
+            socket
+        });
         let mut config = CqConfig::default();
         config.depth = 4;
-        Self { cq: device.create_cq(&config).unwrap(), device, memory, peer, stranger, pd, regions, remotes }
+        let (cq, tokens) = (device.create_cq(&config).unwrap(), Cell::new(0));
+        Self { wires, cq, device, memory, peer, stranger, neighbour, pd, marker, tokens, regions, remotes }
     }
 
     pub fn local(&self) -> &Region {
@@ -99,17 +123,27 @@ impl Rig {
     /// Restores the memory, and makes a queue pair that is connected to the peer and never times out.
     pub fn connect(&mut self, qp_type: QpType) -> QueuePair {
         self.memory.write(0, &self.pristine());
-        let _ = (self.answers(), self.completions());
+        let _ = (self.packets(&self.peer), self.completions());
         while self.device.next_event().unwrap().is_some() {}
+        self.connect_to(&self.peer, qp_type)
+    }
+
+    pub fn connect_to(&self, socket: &UdpSocket, qp_type: QpType) -> QueuePair {
         let mut config = QpConfig::default();
         (config.qp_type, config.mtu, config.timeout, config.read_depth) = (qp_type, MTU as u32, 0, 2);
         (config.send_depth, config.recv_depth, config.signal_all) = (8, 8, true);
         let qp = self.pd.create_qp(&config, &self.cq).unwrap();
-        let address = self.peer.local_addr().unwrap();
+        let address = socket.local_addr().unwrap();
         let (gid, udp_port) = (address.ip().into(), address.port());
         if qp_type != QpType::Ud {
-            qp.connect(&Endpoint { gid, udp_port, qpn: 9, psn: PEER_PSN.get(), ..qp.endpoint().unwrap() })
-                .unwrap();
+            qp.connect(&Endpoint {
+                gid,
+                udp_port,
+                qpn: PEER_QPN,
+                psn: PEER_PSN.get(),
+                ..qp.endpoint().unwrap()
+            })
+            .unwrap();
         }
         qp
     }
@@ -127,7 +161,7 @@ impl Rig {
 
     /// Sends it, and returns the counters that it raised. Every packet must raise one.
     pub fn deliver(&self, socket: &UdpSocket, packet: &[u8]) -> Vec<&'static str> {
-        let (before, deadline) = (self.counters(), Instant::now() + Duration::from_secs(30));
+        let (before, deadline) = (self.counters(), Instant::now() + PATIENCE);
         socket.send_to(packet, self.address()).unwrap();
         loop {
             self.device.progress();
@@ -141,20 +175,49 @@ impl Rig {
         }
     }
 
+    pub fn fresh_token(&self) -> u64 {
+        self.tokens.set(self.tokens.get() + 1);
+        self.tokens.get().wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    }
+
+    /// The packet that carries `hello` from `socket`.
+    pub fn hello(&self, socket: &UdpSocket, hello: &Hello) -> Vec<u8> {
+        let mut packet = vec![0; hello.length.into()];
+        hello.write(&mut packet);
+        self.seal(socket, &mut packet);
+        packet
+    }
+
+    /// Sends what need not raise a counter, and returns once the device has dealt with it. Not for [`Wires::Roce`].
+    pub fn hand_over(&self, socket: &UdpSocket, packet: &[u8]) {
+        let (question, deadline) = (super::peer::introduction(self, &self.marker), Instant::now() + PATIENCE);
+        socket.send_to(packet, self.address()).unwrap();
+        self.marker.send_to(&self.hello(&self.marker, &question), self.address()).unwrap();
+        while self.marker.recv(&mut [0]).is_err() {
+            assert!(Instant::now() < deadline, "the device fell silent after {packet:02x?}");
+            self.device.progress();
+        }
+    }
+
+    /// What has arrived at `socket` since the last call.
+    pub fn packets(&self, socket: &UdpSocket) -> Vec<Vec<u8>> {
+        let mut room = vec![0; 1 << 16];
+        std::iter::from_fn(|| socket.recv(&mut room).ok().map(|length| room[..length].to_vec())).collect()
+    }
+
     pub fn counters(&self) -> Counters {
         self.device.counters().unwrap()
     }
 
-    /// What the peer has been sent since the last call, with the payloads.
+    /// The RoCEv2 packets that the peer has been sent since the last call, with the payloads.
     pub fn answers(&self) -> Vec<(Headers, Vec<u8>)> {
-        let mut room = [0; 2 * MTU];
-        let next = || {
-            let length = self.peer.recv(&mut room).ok()?;
+        let parse = |packet: Vec<u8>| {
             let (headers, payload_len) =
-                Headers::parse(&room[..length], length).expect("our own packets parse");
-            Some((headers, room[headers.bth.opcode.headers_len()..][..payload_len].to_vec()))
+                Headers::parse(&packet, packet.len()).expect("our own packets parse");
+            (headers, packet[headers.bth.opcode.headers_len()..][..payload_len].to_vec())
         };
-        std::iter::from_fn(next).collect()
+        let is_offer = |packet: &[u8]| packet[0] == HELLO && self.wires == Wires::Fallback;
+        self.packets(&self.peer).into_iter().filter(|packet| !is_offer(packet)).map(parse).collect()
     }
 
     pub fn completions(&mut self) -> Vec<Completion> {
