@@ -136,7 +136,7 @@ impl Scheduler {
             },
         );
         self.channels.pool = pool;
-        let is_whole = outcome.is_ok() && self.channels.send_bounces(&mut channel);
+        let is_whole = self.channels.send_bounces(&mut channel) && outcome.is_ok();
 
         let peer = &mut self.peers.table[key as usize];
         self.channels.grant.on_arrival(&mut peer.counted_in, batch.len(), now);
