@@ -189,8 +189,11 @@ impl Session {
             // Anyone may have sent it, but only the peer sees the answer.
             reaction.answer = Some(self.offer);
             self.offered_at.get_or_insert(now);
-            if matches!(self.state, State::Asking(_) | State::Silent | State::Absent) {
+            // So only a peer that has proved to speak the channel is waited for.
+            if self.state == State::Absent {
                 (self.state, reaction.change) = (State::Opening, Change::Closed);
+            }
+            if !is_open {
                 self.insist();
             }
         }
