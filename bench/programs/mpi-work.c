@@ -1,6 +1,7 @@
-// What an MPI code asks of its network, between two ranks, with every result checked.
+// What an MPI code asks of its network, with every result checked.
 //
 //   mpirun -np 2 mpi-work ping-pong|exchange|allreduce|put SIZE SECONDS
+//   mpirun -np N mpi-work all-to-all SIZE SECONDS
 //
 // bench/targets builds it and runs it. It prints how long one step takes.
 #include <err.h>
@@ -10,8 +11,8 @@
 #include <string.h>
 
 enum { LARGEST = 1 << 20, WINDOW = 64, MOST_STEPS = 1 << 20, PILOT_STEPS = 10 };
-static int rank, peer;
-static unsigned char out[LARGEST], in[LARGEST];
+static int rank, ranks, peer;
+static unsigned char *out, *in;
 static MPI_Win window;
 
 static void expect(int holds) {
@@ -53,6 +54,12 @@ static void put(int size, unsigned char step) {
     expect(in[size - 1] == step);
 }
 
+static void all_to_all(int size, unsigned char step) {
+    for (int to = 0; to < ranks; to++) out[(to + 1) * size - 1] = step + rank;
+    MPI_Alltoall(out, size, MPI_BYTE, in, size, MPI_BYTE, MPI_COMM_WORLD);
+    for (int from = 0; from < ranks; from++) expect(in[(from + 1) * size - 1] == (unsigned char)(step + from));
+}
+
 static int ascending(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
 
 // Takes `steps` steps and sorts their times.
@@ -66,7 +73,7 @@ static void measure(void (*work)(int, unsigned char), int size, int steps, doubl
     qsort(samples, steps, sizeof *samples, ascending);
 }
 
-// Both ranks must take the same number of steps, so rank 0 decides how many fit.
+// All ranks must take the same number of steps, so rank 0 decides how many fit.
 static int steps_in(double seconds, double each) {
     int steps = seconds / each > MOST_STEPS ? MOST_STEPS : seconds / each < PILOT_STEPS ? PILOT_STEPS : seconds / each;
     MPI_Bcast(&steps, 1, MPI_INT, 0, MPI_COMM_WORLD);
@@ -76,11 +83,12 @@ static int steps_in(double seconds, double each) {
 int main(int argc, char **argv) {
     static double samples[MOST_STEPS];
     const char *name = argc == 4 ? argv[1] : "";
-    void (*work)(int, unsigned char) = !strcmp(name, "ping-pong")   ? ping_pong
-                                       : !strcmp(name, "exchange")  ? exchange
-                                       : !strcmp(name, "allreduce") ? allreduce
-                                       : !strcmp(name, "put")       ? put
-                                                                    : NULL;
+    void (*work)(int, unsigned char) = !strcmp(name, "ping-pong")    ? ping_pong
+                                       : !strcmp(name, "exchange")   ? exchange
+                                       : !strcmp(name, "allreduce")  ? allreduce
+                                       : !strcmp(name, "put")        ? put
+                                       : !strcmp(name, "all-to-all") ? all_to_all
+                                                                     : NULL;
     if (!work) errx(2, "usage: see the top of mpi-work.c");
     int size = atoi(argv[2]);
     double seconds = atof(argv[3]);
@@ -88,8 +96,10 @@ int main(int argc, char **argv) {
 
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     peer = !rank;
-    MPI_Win_create(in, LARGEST, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    if (!(out = calloc(ranks, LARGEST)) || !(in = calloc(ranks, LARGEST))) err(1, "calloc");
+    if (work == put) MPI_Win_create(in, LARGEST, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
     // A pilot run, a fifth of the time to warm up, and the measurement.
     int steps = PILOT_STEPS;
     measure(work, size, steps, samples);
@@ -98,6 +108,6 @@ int main(int argc, char **argv) {
         measure(work, size, steps, samples);
     }
     if (rank == 0) printf("%d steps in us: p50 %.3f\n", steps, samples[steps / 2] * 1e6);
-    MPI_Win_free(&window);
+    if (work == put) MPI_Win_free(&window);
     MPI_Finalize();
 }

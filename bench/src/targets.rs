@@ -14,9 +14,9 @@ use anyhow::{Context, Result, ensure};
 pub struct Args {
     /// Rows, or one half of their names, with commas between [default: all]
     ///
-    /// The rows are headline-mixed, headline-mpi, sizes, write, large, lat-udp, lat-xdp, lat-shm, segmented, loss,
-    /// relay-long, relay-late, jumbo-udp, jumbo-xdp, bw-shm, c-latency and c-bandwidth. So `headline` is two rows,
-    /// and `lat` three. All but the jumbo ones are at MTU 1500.
+    /// The rows are headline-mixed, headline-mpi, mpi-shm, mpi-alltoall, sizes, write, large, lat-udp, lat-xdp, lat-shm,
+    /// segmented, loss, relay-long, relay-late, jumbo-udp, jumbo-xdp, bw-shm, perftest-lat, perftest-bw, c-latency and
+    /// c-bandwidth. So `headline` is two rows, and `shm` three. All but the jumbo ones are at MTU 1500.
     #[arg(long, value_delimiter = ',')]
     rows: Vec<String>,
     /// How often everything is run, in turn

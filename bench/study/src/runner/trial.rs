@@ -40,6 +40,8 @@ pub enum Tool {
     UcxTcp,
     UcxShm,
     Perftest,
+    /// perftest, with its own defaults, on the drop-in.
+    DropIn(Link),
     /// bench/programs/floor.c.
     Floor(Link),
     /// bench/programs/stream.c.
@@ -59,6 +61,20 @@ pub enum MpiTransport {
     /// Its own TCP transport.
     Tcp,
     UcxTcp,
+    /// UCX, on the drop-in's default device, with all ranks on one host.
+    LocalAdverb,
+    LocalTcp,
+    UcxShm,
+}
+
+impl MpiTransport {
+    pub fn is_on_one_host(self) -> bool {
+        matches!(self, Self::LocalAdverb | Self::LocalTcp | Self::UcxShm)
+    }
+
+    pub fn is_adverb(self) -> bool {
+        matches!(self, Self::Adverb | Self::LocalAdverb)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +83,13 @@ pub enum MpiStep {
     Exchange,
     Allreduce,
     Put,
+    AllToAll,
+}
+
+impl MpiStep {
+    pub fn ranks(self) -> u32 {
+        if self == Self::AllToAll { 32 } else { 2 }
+    }
 }
 
 impl fmt::Display for MpiStep {
@@ -76,6 +99,7 @@ impl fmt::Display for MpiStep {
             Self::Exchange => "exchange",
             Self::Allreduce => "allreduce",
             Self::Put => "put",
+            Self::AllToAll => "all-to-all",
         })
     }
 }
@@ -130,7 +154,9 @@ impl Contender {
     /// The kind of device that it needs on both sides.
     pub fn link(self) -> Option<Link> {
         match self {
-            Self::Adverb(link) | Self::Tool(Tool::C(link) | Tool::Stream(link)) => Some(link),
+            Self::Adverb(link) | Self::Tool(Tool::C(link) | Tool::Stream(link) | Tool::DropIn(link)) => {
+                Some(link)
+            }
             Self::Tool(Tool::Perftest) => Some(Link::Verbs),
             Self::Tool(Tool::Xskrtt) => Some(Link::Xdp),
             _ => None,
@@ -138,7 +164,11 @@ impl Contender {
     }
 
     pub fn uses_network(self) -> bool {
-        self.link() != Some(Link::Shm) && !matches!(self, Self::Tool(Tool::UcxShm | Tool::Floor(Link::Shm)))
+        match self {
+            Self::Tool(Tool::UcxShm | Tool::Floor(Link::Shm)) => false,
+            Self::Tool(Tool::Mpi(transport, _)) => !transport.is_on_one_host(),
+            _ => self.link() != Some(Link::Shm),
+        }
     }
 }
 
@@ -262,20 +292,35 @@ impl Trial {
             Contender::Tool(Tool::UcxShm) => "UCX over shm".into(),
             Contender::Tool(Tool::Floor(link)) => format!("floor {link}"),
             Contender::Tool(Tool::Stream(link)) => format!("stream.c on {link}"),
-            Contender::Tool(Tool::Mpi(MpiTransport::Adverb, _)) => "Open MPI on adverb".into(),
-            Contender::Tool(Tool::Mpi(MpiTransport::Tcp, _)) => "Open MPI on TCP".into(),
-            Contender::Tool(Tool::Mpi(MpiTransport::UcxTcp, _)) => "Open MPI on UCX's TCP".into(),
+            Contender::Tool(Tool::Mpi(transport, _)) => match transport {
+                MpiTransport::Adverb => "Open MPI on adverb",
+                MpiTransport::Tcp => "Open MPI on TCP",
+                MpiTransport::UcxTcp => "Open MPI on UCX's TCP",
+                MpiTransport::LocalAdverb => "Open MPI on adverb, one host",
+                MpiTransport::LocalTcp => "Open MPI on TCP, one host",
+                MpiTransport::UcxShm => "Open MPI on UCX's shm",
+            }
+            .into(),
+            Contender::Tool(Tool::DropIn(link)) => format!("{} on {link}", self.perftest()),
             Contender::Tool(Tool::C(link)) => format!("adverb {link} from C"),
             Contender::Tool(tool) => format!("{tool:?}").to_lowercase(),
         };
         join([contender, self.network.in_words()])
     }
 
+    /// The program of perftest's that does this work.
+    pub fn perftest(&self) -> String {
+        format!("ib_{}_{}", self.op.keyword(), if self.test == Test::Latency { "lat" } else { "bw" })
+    }
+
     /// `64 B round trip`, `1500 B at MTU 9000`.
     pub fn work(&self) -> String {
         let size = sizes_in_words(self.size.into(), self.sizes().range());
         let work = match (self.contender, self.test) {
-            (Contender::Tool(Tool::Mpi(_, step)), _) => format!("{size} {step}"),
+            (Contender::Tool(Tool::Mpi(_, step)), _) => match step.ranks() {
+                2 => format!("{size} {step}"),
+                ranks => format!("{size} {step} of {ranks} ranks"),
+            },
             (_, Test::Latency) => format!("{size} round trip"),
             _ if self.streams > 1 => format!("{size} on {} streams", self.streams),
             _ => size,
@@ -289,10 +334,12 @@ impl Trial {
     /// Adds to `figures` what they are of.
     pub fn label(&self, figures: Measurement) -> Measurement {
         let (family, op) = match self.contender {
-            Contender::Adverb(_) | Contender::Tool(Tool::C(_) | Tool::Stream(_)) => {
+            Contender::Adverb(_) | Contender::Tool(Tool::C(_) | Tool::Stream(_) | Tool::DropIn(_)) => {
                 ("adverb", self.op.keyword())
             }
-            Contender::Tool(Tool::Mpi(MpiTransport::Adverb, step)) => ("adverb", step.to_string()),
+            Contender::Tool(Tool::Mpi(transport, step)) if transport.is_adverb() => {
+                ("adverb", step.to_string())
+            }
             Contender::Tool(Tool::Mpi(_, step)) => ("tool", step.to_string()),
             Contender::Tool(Tool::Floor(_)) => ("floor", String::new()),
             Contender::Tool(_) => ("tool", String::new()),

@@ -104,12 +104,18 @@ pub fn all() -> Vec<Goal> {
     goals.segmented();
     goals.impaired();
     goals.jumbo_frames();
-    goals.shared_memory_and_c();
+    goals.shared_memory();
+    goals.perftest();
+    goals.c();
     goals.0
 }
 
 fn floor(link: Link) -> Contender {
     Contender::Tool(Tool::Floor(link))
+}
+
+fn mpi(transport: MpiTransport, step: MpiStep) -> Contender {
+    Contender::Tool(Tool::Mpi(transport, step))
 }
 
 fn stream(sizes: Sizes) -> Trial {
@@ -167,8 +173,18 @@ impl Goals {
         ];
         for (step, size, against_tcp, against_ucx) in works {
             let [ours, tcp, ucx] = [MpiTransport::Adverb, MpiTransport::Tcp, MpiTransport::UcxTcp]
-                .map(|transport| Contender::Tool(Tool::Mpi(transport, step)));
+                .map(|transport| mpi(transport, step));
             self.add("headline-mpi", Trial::latency(ours, size), &[(tcp, against_tcp), (ucx, against_ucx)]);
+        }
+        for (step, size, ..) in works {
+            let [ours, ucx] =
+                [MpiTransport::LocalAdverb, MpiTransport::UcxShm].map(|transport| mpi(transport, step));
+            self.add("mpi-shm", Trial::latency(ours, size), &[(ucx, AtMost(1.5))]);
+        }
+        for size in [8, 4 << 10, 256 << 10] {
+            let [ours, tcp] = [MpiTransport::LocalAdverb, MpiTransport::LocalTcp]
+                .map(|transport| mpi(transport, MpiStep::AllToAll));
+            self.add("mpi-alltoall", Trial::latency(ours, size), &[(tcp, AtMost(1.0))]);
         }
     }
 
@@ -255,14 +271,28 @@ impl Goals {
         }
     }
 
-    fn shared_memory_and_c(&mut self) {
-        for size in [64, 1500, KIB_64] {
+    fn shared_memory(&mut self) {
+        for size in [64, 256, 1500, 4 << 10, 16 << 10, KIB_64, 256 << 10, 1 << 20] {
             self.add(
                 "bw-shm",
                 bandwidth(Shm, Operation::Send, size),
                 &[(Contender::Tool(Tool::UcxShm), AtLeast(1.0))],
             );
         }
+    }
+
+    /// The target of a WRITE or READ makes no calls, so its progress thread has to answer.
+    fn perftest(&mut self) {
+        let on = |link| Contender::Tool(Tool::DropIn(link));
+        for (link, bound) in [(Udp, AtMost(2.5)), (Shm, AtMost(0.5))] {
+            for op in [Operation::Write, Operation::Read] {
+                self.add("perftest-lat", Trial { op, ..Trial::latency(on(link), 64) }, &[(on(Udp), bound)]);
+            }
+        }
+        self.add("perftest-bw", Trial::bandwidth(on(Udp), 64), &[(Contender::Adverb(Udp), AtLeast(0.8))]);
+    }
+
+    fn c(&mut self) {
         for link in [Xdp, Udp, Shm] {
             let (from_c, from_rust) = (Contender::Tool(Tool::C(link)), Contender::Adverb(link));
             self.add("c-latency", Trial::latency(from_c, 64), &[(from_rust, AtMost(1.05))]);

@@ -7,6 +7,7 @@ use std::time::Duration;
 use adverb::LinkLayer;
 use adverb_harness::control::Role;
 use adverb_harness::driver::{Sizes, Test};
+use adverb_harness::host;
 use anyhow::{Context, Result};
 
 use super::process::Ready;
@@ -62,6 +63,16 @@ impl Invocation<'_> {
             }
             Tool::UcxShm => self.ucx("posix,cma,self"),
             Tool::Perftest => self.perftest()?,
+            Tool::DropIn(link) => {
+                let mut run = command(std::env::current_exe()?, "run -d");
+                let rest = format!(
+                    "-- {} -F -p {port} -s {size} -n {count} {}",
+                    self.trial.perftest(),
+                    self.server()
+                );
+                run.arg(self.site.device_name(link)).args(rest.split_whitespace());
+                run
+            }
             Tool::Floor(link) => self.floor(link)?,
             Tool::Stream(link) => self.stream(link)?,
             Tool::Mpi(transport, step) => self.mpi(transport, step)?,
@@ -135,7 +146,7 @@ impl Invocation<'_> {
         };
         let pairs = if streams > 1 { format!("-q {streams}") } else { String::new() };
         let arguments = format!("-F {manager} {pairs} -p {port} -s {size} -n {count} {server}");
-        let mut perftest = command(self.by_test("ib_send_lat", "ib_send_bw"), &arguments);
+        let mut perftest = command(self.trial.perftest(), &arguments);
         perftest.arg("-d").arg(name);
         Ok(perftest)
     }
@@ -165,31 +176,43 @@ impl Invocation<'_> {
         Ok(stream)
     }
 
-    /// mpirun starts both ranks, the server's through bench/programs/mpi-remote.
+    /// mpirun starts every rank, those of another host through bench/programs/mpi-remote.
     fn mpi(&self, transport: MpiTransport, step: MpiStep) -> Result<Command> {
         const UCX: &str =
             "--mca btl self --mca pml ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any";
         let Site { setup, local, peer, server_cpu, server_namespace, .. } = self.site;
-        let interface = self.site.interface()?;
+        let (interface, ranks) = (self.site.interface()?, step.ranks());
         let options = match transport {
-            MpiTransport::Adverb => format!("{UCX} -x UCX_TLS=rc_verbs,ud_verbs,self"),
-            MpiTransport::Tcp => "--mca pml ob1 --mca btl tcp,self --mca osc pt2pt".into(),
+            MpiTransport::Adverb | MpiTransport::LocalAdverb => {
+                format!("{UCX} -x UCX_TLS=rc_verbs,ud_verbs,self")
+            }
+            MpiTransport::Tcp | MpiTransport::LocalTcp => {
+                "--mca pml ob1 --mca btl tcp,self --mca osc pt2pt".into()
+            }
             MpiTransport::UcxTcp => format!("{UCX} -x UCX_TLS=tcp,self -x UCX_NET_DEVICES={interface}"),
+            MpiTransport::UcxShm => format!("{UCX} -x UCX_TLS=posix,cma,self"),
         };
-        let mut mpirun = command(
-            "mpirun",
-            &format!("--allow-run-as-root --bind-to none -np 2 --host {local},{peer} {options}"),
-        );
-        mpirun.args(["--mca", "plm_rsh_agent"]).arg(setup.program("mpi-remote")?);
-        mpirun.env(
-            "REMOTE_NAMESPACE",
-            server_namespace.as_ref().context("MPI is measured only on a veth pair")?,
-        );
-        mpirun.env("REMOTE_CPU", server_cpu.to_string());
-        if transport == MpiTransport::Adverb {
-            // Both ranks get this name, and one that says `udp` keeps them off shared memory.
-            let device = format!("udp:{interface}{}", setup.options(Link::Udp));
-            mpirun.arg(std::env::current_exe()?).args(["run", "-d", &device, "--"]);
+        let mut mpirun =
+            command("mpirun", &format!("--allow-run-as-root --bind-to none -np {ranks} {options}"));
+        let device = if transport.is_on_one_host() {
+            // With more ranks than slots, Open MPI's ranks yield while they wait.
+            mpirun.args(["--host", "localhost:2", "--oversubscribe"]).arg(setup.program("mpi-rank")?);
+            mpirun.args([host::allowed_cpus()?[0], *server_cpu].map(|cpu| cpu.to_string()));
+            "auto".into()
+        } else {
+            let namespace = server_namespace.as_ref().context("MPI is measured only on a veth pair")?;
+            mpirun.args(["--host", &format!("{local},{peer}"), "--mca", "plm_rsh_agent"]);
+            mpirun.arg(setup.program("mpi-remote")?);
+            mpirun.env("REMOTE_NAMESPACE", namespace).env("REMOTE_CPU", server_cpu.to_string());
+            format!("udp:{interface}")
+        };
+        if transport.is_adverb() {
+            mpirun.arg(std::env::current_exe()?).args([
+                "run",
+                "-d",
+                &(device + setup.options(Link::Udp)),
+                "--",
+            ]);
         }
         mpirun.arg(setup.program("mpi-work")?);
         mpirun.args([step.to_string(), self.trial.size.to_string(), self.length.seconds.to_string()]);

@@ -1,6 +1,6 @@
 //! The figures in what each tool prints.
 
-use adverb_harness::driver::Test;
+use adverb_harness::driver::{Operation, Test};
 use adverb_harness::host::CpuUse;
 use adverb_harness::results::{Measurement, Rtt};
 use adverb_harness::stats::{Distribution, RoundTrips};
@@ -26,8 +26,12 @@ pub fn read(tool: Tool, trial: &Trial, length: Length, printed: &Printed) -> Res
         (Tool::Iperf3, _) => iperf3(text, size),
         (Tool::UcxTcp | Tool::UcxShm, Test::Latency) => ucx_latency(text).map(|rtt| round_trips(rtt, count)),
         (Tool::UcxTcp | Tool::UcxShm, Test::Bandwidth) => last_row(text, 8).map(|row| at_rate(row[7])),
-        (Tool::Perftest, Test::Latency) => perftest_latency(text).map(|rtt| round_trips(rtt, count)),
-        (Tool::Perftest, Test::Bandwidth) => last_row(text, 5).map(|row| at_rate(row[4] * 1e6)),
+        (Tool::Perftest | Tool::DropIn(_), Test::Latency) => {
+            perftest_latency(text, trial.op).map(|rtt| round_trips(rtt, count))
+        }
+        (Tool::Perftest | Tool::DropIn(_), Test::Bandwidth) => {
+            last_row(text, 5).map(|row| at_rate(row[4] * 1e6))
+        }
         (Tool::Mpi(..), _) => own_latency(text, "steps"),
         (_, Test::Latency) => own_latency(text, "round trips"),
         (Tool::Stream(_), _) => before(text, "messages/s").map(|rate| Measurement {
@@ -97,9 +101,11 @@ fn ucx_latency(text: &str) -> Option<Rtt> {
     Some(Rtt { p50: doubled(row[1])?, mean: doubled(row[3]), ..Rtt::default() })
 }
 
-fn perftest_latency(text: &str) -> Option<Rtt> {
-    let row = last_row(text, 9)?;
-    let [min, max, p50, mean, stddev, p99, p999] = std::array::from_fn(|column| doubled(row[2 + column]));
+/// It prints a READ's round trip whole.
+fn perftest_latency(text: &str, op: Operation) -> Option<Rtt> {
+    let (row, parts) = (last_row(text, 9)?, if op == Operation::Read { 2.0 } else { 1.0 });
+    let [min, max, p50, mean, stddev, p99, p999] =
+        std::array::from_fn(|column| doubled(row[2 + column] / parts));
     Some(Rtt { min, max, p50: p50?, mean, stddev, p99, p999, ..Rtt::default() })
 }
 
@@ -139,6 +145,12 @@ mod tests {
             let p50 = figures(tool, Test::Latency, text).unwrap().rtt_ns.unwrap().p50;
             assert!((p50 - 8000.0).abs() < 8.0, "{tool:?} gave {p50}");
         }
+    }
+
+    #[test]
+    fn a_read_is_not_doubled() {
+        let row = " 64 1000 3.00 90.00 4.00 4.50 1.00 7.00 80.00";
+        assert_eq!(perftest_latency(row, Operation::Read).unwrap().p50, 4000.0);
     }
 
     #[test]

@@ -47,7 +47,7 @@ pub fn run(tool: Tool, trial: &Trial, length: Length, site: &Site, channel: &mut
     let port = channel.receive()?;
     let invocation = Invocation { trial, length, site, role: Role::Client, port };
     let mut process = Process::start(invocation.command(tool)?, needs_sysfs(tool, site))?;
-    let client = process.finish(START_PATIENCE + Duration::from_secs_f64(20.0 * length.seconds), channel)?;
+    let client = process.finish(patience(tool) + Duration::from_secs_f64(20.0 * length.seconds), channel)?;
     Ok(Printed { client, server: channel.exchange(&())? })
 }
 
@@ -72,6 +72,11 @@ pub fn serve(tool: Tool, trial: &Trial, length: Length, site: &Site, channel: &m
         _ => String::new(),
     };
     channel.send(&printed)
+}
+
+/// Ranks that share two cores take their time to start, and to take the least number of steps.
+fn patience(tool: Tool) -> Duration {
+    if let Tool::Mpi(_, step) = tool { START_PATIENCE * step.ranks().div_ceil(8) } else { START_PATIENCE }
 }
 
 /// UCX finds network interfaces in /sys.
