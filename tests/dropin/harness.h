@@ -59,8 +59,9 @@ static inline struct side open_side(enum ibv_qp_type type, int with_srq)
 		.cqe = 4 * DEPTH, .channel = s.channel, .cq_context = s.pd,
 		.wc_flags = IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
 	};
-	CHECK(s.cq_ex = ibv_create_cq_ex(s.context, &cq));
-	s.cq = ibv_cq_ex_to_cq(s.cq_ex);
+	/* Soft-RoCE has no timestamps. */
+	s.cq_ex = ibv_create_cq_ex(s.context, &cq);
+	CHECK(s.cq = s.cq_ex ? ibv_cq_ex_to_cq(s.cq_ex) : ibv_create_cq(s.context, cq.cqe, s.pd, s.channel, 0));
 	if (with_srq)
 		CHECK(s.srq = ibv_create_srq(s.pd, &(struct ibv_srq_init_attr){ .attr = { DEPTH, 1, 0 } }));
 	CHECK(s.memory = calloc(1, SIZE));
@@ -73,7 +74,7 @@ static inline struct side open_side(enum ibv_qp_type type, int with_srq)
 				  (type == IBV_QPT_RC ? RC_OPERATIONS : 0),
 	};
 	CHECK(s.qp = ibv_create_qp_ex(s.context, &qp));
-	CHECK(qp.cap.max_send_wr == DEPTH);
+	CHECK(qp.cap.max_send_wr == DEPTH || !s.cq_ex);
 	s.card = (struct card){ .qpn = s.qp->qp_num, .rkey = s.mr->rkey, .address = (uintptr_t)s.memory };
 	CHECK(!ibv_query_gid(s.context, 1, GID_INDEX, &s.card.gid));
 	return s;

@@ -126,6 +126,17 @@ rping_pair() {
   [[ $(grep -c '^ping data: rdma-ping-' "$scratch/result.$port") == 3 ]]
 }
 
+# mckey_pair RECEIVER_PLACE SENDER_PLACE RECEIVER_ADDRESS [GROUP]: the sender is the other of the hosts 1 and 2.
+# It sends far more than is awaited, since it exits without waiting, and Soft-RoCE then drops what is left.
+mckey_pair() {
+  local group=${4:-239.1.3.1} log=$scratch/result.$port
+  on "$1" stdbuf -oL mckey -m "$group" -b "$3" -C 5 >"$log" &
+  until grep -qs receiving "$log"; do kill -0 $! && sleep 0.1 || return; done
+  on "$2" mckey -m "$group" -b "${3%?}$((3 - ${3: -1}))" -C 1000 -s
+  wait $!
+  grep -q 'data transfers complete' "$log"
+}
+
 # windows_pair SERVER_PLACE CLIENT_PLACE SERVER_ADDRESS
 windows_pair() {
   converse "$1" "$2" "$port" "$scratch/bin/windows $port" "$scratch/bin/windows $port $3"

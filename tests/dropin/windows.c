@@ -100,7 +100,9 @@ static void a_window_of_type_2_is_closed_by_either_side(void)
 	ibv_wr_set_sge(qp, s.mr->lkey, (uintptr_t)s.memory + OUTBOX, LENGTH);
 	CHECK(!ibv_wr_complete(qp));
 	struct ibv_wc first = success(&s), second = success(&s), received = first.opcode == IBV_WC_RECV ? first : second;
-	CHECK(received.byte_len == LENGTH && received.wc_flags & IBV_WC_WITH_INV && received.invalidated_rkey == window->rkey);
+	/* Soft-RoCE, which is the side without timestamps, passes on the kernel's own number for the flag. */
+	unsigned with_invalidate = s.cq_ex ? IBV_WC_WITH_INV : 4;
+	CHECK(received.byte_len == LENGTH && received.wc_flags & with_invalidate && received.invalidated_rkey == window->rkey);
 
 	/* The first refusal fails both queue pairs, so the other WRITE may be flushed or go unanswered. */
 	swap(s.card);
