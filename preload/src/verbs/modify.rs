@@ -18,7 +18,7 @@ use crate::latch::lock;
 /// PSNs and queue pair numbers have 24 bits. Programs pass random numbers, and the kernel masks them.
 const LOW_24_BITS: u32 = 0xff_ffff;
 
-/// The attributes that a change of state needs, and those that it also allows.
+/// The attributes that a change of state needs, and those that it also allows. `None` if it is none that verbs knows.
 fn attributes_of(qp_type: QpType, from: QpState, to: QpState) -> Option<(u32, u32)> {
     let only = |applies: bool, mask: u32| if applies { mask } else { 0 };
     let reliable = |mask| only(qp_type == QpType::Rc, mask);
@@ -53,7 +53,7 @@ fn names(mask: u32) -> String {
     (0..32).filter(|bit| mask >> bit & 1 != 0).map(name).collect::<Vec<_>>().join(", ")
 }
 
-/// The state that the change leads to, if it is allowed.
+/// The state that the change leads to, if its mask is right.
 fn check_change(qp_type: QpType, from: QpState, given: &ibv_qp_attr, mask: u32) -> Result<QpState> {
     let has = |bits: u32| mask & bits != 0;
     if has(IBV_QP_ALT_PATH) || has(IBV_QP_PATH_MIG_STATE) && given.path_mig_state != IBV_MIG_MIGRATED {
@@ -77,9 +77,8 @@ fn check_change(qp_type: QpType, from: QpState, given: &ibv_qp_attr, mask: u32) 
         }
     };
     let refuse = |why: String| Err(call::invalid(format!("going from {from:?} to {to:?} {why}")));
-    let Some((needed, allowed)) = attributes_of(qp_type, from, to) else {
-        return refuse("is not possible; the states go Reset, Init, ReadyToReceive, ReadyToSend".into());
-    };
+    // The library decides which changes are possible, and says why not.
+    let (needed, allowed) = attributes_of(qp_type, from, to).unwrap_or((0, u32::MAX));
     match (needed & !mask, mask & !(needed | allowed | IBV_QP_STATE)) {
         (0, 0) if has(IBV_QP_CUR_STATE) && given.cur_qp_state != from as u32 => {
             refuse(format!("does not start from cur_qp_state {}", given.cur_qp_state))
