@@ -123,6 +123,14 @@ static void a_further_address_becomes_a_gid(void)
 	struct ibv_wc wc = success(&s);
 	CHECK(!ibv_init_ah_from_wc(context, 1, &wc, (struct ibv_grh *)s.memory, &way));
 	CHECK(way.grh.sgid_index == 4 && way.grh.dgid.raw[15] == 5);
+
+	/* Programs hold indices, so another address's going moves none. */
+	causes("ip address add 203.0.113.6/24 dev v0", IBV_EVENT_GID_CHANGE);
+	struct ibv_gid_entry before[64], after[64];
+	ssize_t count = ibv_query_gid_table(context, before, 64, 0);
+	causes("ip address del 198.51.100.5/24 dev v0", IBV_EVENT_GID_CHANGE);
+	CHECK(ibv_query_gid_table(context, after, 64, 0) == count - 1 && count >= 6);
+	CHECK(!memcmp(after + 4, before + 5, (count - 5) * sizeof *after));
 }
 
 int main(void)

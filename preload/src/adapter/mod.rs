@@ -77,11 +77,9 @@ pub fn session() -> Result<Arc<Session>> {
     lock(&STATE).session().inspect_err(|error| call::say(error))
 }
 
-/// Calls `work` on the open device, if there is one and no other thread is opening or closing it.
-pub fn with_open_session(work: impl FnOnce(&Session)) {
-    if let Ok(state) = STATE.try_lock() {
-        state.session.as_deref().map(work);
-    }
+/// Calls `work` on the open device, if there is one. Returns false if another thread may be opening or closing it.
+pub fn with_open_session(work: impl FnOnce(&Session)) -> bool {
+    STATE.try_lock().map(|state| state.session.as_deref().map(work)).is_ok()
 }
 
 /// Makes sure that changes of the port are watched, as a child of `fork` has yet to do.

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use adverb::{DeviceInfo, DeviceKind, Event, EventKind, Gid, Result};
 use rustix::net::netlink::SocketAddrNetlink;
@@ -30,7 +31,7 @@ pub struct Port {
     pub info: DeviceInfo,
     pub is_up: bool,
     /// The main one first. There is none while the address that the device's name asks for is gone.
-    addresses: Vec<Address>,
+    addresses: Vec<Option<Address>>,
 }
 
 /// What an entry of the GID table holds.
@@ -43,12 +44,12 @@ pub struct Address {
 impl Port {
     /// The entry at `index` of the GID table, unless it is empty.
     pub fn gid(&self, index: u32) -> Option<&Address> {
-        self.addresses.get(index.saturating_sub(MAIN_GIDS - 1) as usize).filter(|_| index < GID_TABLE_LENGTH)
+        self.addresses.get(index.saturating_sub(MAIN_GIDS - 1) as usize)?.as_ref()
     }
 
     /// The entries that are not empty, with their indices.
     pub fn gids(&self) -> impl Iterator<Item = (u32, &Address)> {
-        (0..).map_while(|index| Some((index, self.gid(index)?)))
+        (0..GID_TABLE_LENGTH).filter_map(|index| Some((index, self.gid(index)?)))
     }
 
     /// The first index of the GID table that holds `ip`.
@@ -80,8 +81,28 @@ impl Port {
         };
         let addresses =
             found.gids.into_iter().map(|entry| Address { gid: entry.gid, interface: entry.interface });
-        Ok(Self { is_up: found.obstacle.is_none(), info: found.info, addresses: addresses.collect() })
+        Ok(Self {
+            is_up: found.obstacle.is_none(),
+            info: found.info,
+            addresses: arrange(before, addresses.collect()),
+        })
     }
+}
+
+/// Puts the main address first, and leaves each other one where it was, since programs hold indices.
+fn arrange(before: Option<&Port>, found: Vec<Address>) -> Vec<Option<Address>> {
+    let Some((main, others)) = found.split_first() else { return Vec::new() };
+    let earlier = before.iter().flat_map(|port| port.addresses.iter().skip(1));
+    let kept = earlier.map(|place| place.clone().filter(|address| others.contains(address)));
+    let mut table: Vec<_> = [Some(main.clone())].into_iter().chain(kept).collect();
+    for address in others.iter().cloned().map(Some) {
+        match table.iter().position(Option::is_none) {
+            _ if table.contains(&address) => {}
+            Some(free) => table[free] = address,
+            None => table.push(address),
+        }
+    }
+    table
 }
 
 /// The port as it was last seen, which is a moment ago while it is [`monitor`]ed.
@@ -111,9 +132,10 @@ fn replace(known: &mut Locked, now: Port) -> Arc<Port> {
 
 /// Takes the address of a device that has just been opened as the main one.
 pub(super) fn adopt(info: &DeviceInfo) -> Result<()> {
-    let addresses = vec![Address { gid: info.gid, interface: info.interface.clone() }];
-    let opened = Port { info: info.clone(), is_up: true, addresses };
+    let mut addresses = vec![Some(Address { gid: info.gid, interface: info.interface.clone() })];
     let mut known = lock(&KNOWN);
+    addresses.extend(known.iter().flat_map(|port| port.addresses.iter().skip(1).cloned()));
+    let opened = Port { info: info.clone(), is_up: true, addresses };
     replace(&mut known, Port::look(Some(&opened))?);
     Ok(())
 }
@@ -142,10 +164,12 @@ pub(super) fn monitor() -> Result<Option<Worker>> {
     // Some sandboxes offer no notifications. There a change shows at the next query.
     let Ok(socket) = socket else { return Ok(None) };
     let watch = move |alarm: &Alarm| {
-        while alarm.sleep(socket.as_fd(), None) {
+        let mut retry = None;
+        while alarm.sleep(socket.as_fd(), retry) {
             while net::recv(&socket, &mut [0; 1], RecvFlags::empty()).is_ok() {}
             // First, so that an address works by the time that it is announced.
-            super::with_open_session(|session| _ = session.device.rescan_addresses());
+            let is_done = super::with_open_session(|session| _ = session.device.rescan_addresses());
+            retry = (!is_done).then_some(Duration::from_millis(1));
             let _ = refresh();
         }
     };

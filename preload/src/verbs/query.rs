@@ -237,11 +237,9 @@ unsafe extern "C" fn _ibv_query_gid_table(
                 "flags must be 0, and the table needs room for {count} entries"
             )));
         }
-        for (index, address) in port.gids() {
+        for (place, (index, address)) in port.gids().enumerate() {
             // SAFETY: the verbs contract, which gives `room` entries of `size` bytes.
-            unsafe {
-                write_sized(out.wrapping_byte_add(index as usize * size), size, &entry_of(index, address))
-            }?;
+            unsafe { write_sized(out.wrapping_byte_add(place * size), size, &entry_of(index, address)) }?;
         }
         Ok(count as isize)
     };
