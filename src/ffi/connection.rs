@@ -135,7 +135,7 @@ pub unsafe extern "C" fn adv_listen(
         // SAFETY: the caller's struct has the size that it states.
         let given = unsafe { growable::read(config) }?;
         let backlog = or_default(given.backlog, ListenConfig::default().backlog);
-        let config = ListenConfig { qp_type: qp_type(given.qp_type)?, backlog };
+        let config = ListenConfig { qp_type: qp_type(given.qp_type)?, backlog, address: None };
         required(device, "device")?.raw.listen(port, &config).map(adv_listener)
     })
 }

@@ -21,7 +21,7 @@ pub(crate) mod xdp;
 use core::net::{IpAddr, SocketAddr};
 
 #[cfg(feature = "std")]
-pub(crate) use control::{Control, GroupMembership, Opened, Properties};
+pub(crate) use control::{Control, GroupMembership, Opened, Properties, not_ours};
 
 use crate::memory::Span;
 use crate::types::Counters;

@@ -1,5 +1,6 @@
 //! Connecting by IP address and port.
 
+use core::net::IpAddr;
 use core::time::Duration;
 
 use super::{Endpoint, QpType};
@@ -12,11 +13,14 @@ pub struct ListenConfig {
     pub qp_type: QpType,
     /// Requests that may wait to be taken, from 1 to 4096. Later ones are ignored, and so repeated. Default 128.
     pub backlog: u32,
+    /// On a software device with several addresses, the one that it serves, or with a wildcard that family. Other
+    /// listeners may then have its port on the rest. Default `None`: all.
+    pub address: Option<IpAddr>,
 }
 
 impl Default for ListenConfig {
     fn default() -> Self {
-        Self { qp_type: QpType::Rc, backlog: 128 }
+        Self { qp_type: QpType::Rc, backlog: 128, address: None }
     }
 }
 

@@ -52,6 +52,7 @@ static void wrong_arguments_are_refused(void)
 	REFUSED(ibv_create_qp(a.pd, &qp), EINVAL);
 	REFUSED(ibv_create_cq(a.context, -1, NULL, NULL, 0), EINVAL);
 	CHECK(ibv_modify_qp(a.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_INIT }, IBV_QP_STATE) == EINVAL);
+	CHECK(ibv_modify_qp(a.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RTS }, IBV_QP_STATE) == EINVAL);
 	CHECK(post(&a, IBV_WR_SEND, 0, 0) == EINVAL);
 	close_side(&a), close_side(&b);
 }

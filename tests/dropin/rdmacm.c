@@ -287,6 +287,35 @@ static void wildcard_and_loopback_addresses_have_no_device(void)
 	}
 }
 
+static struct rdma_cm_id *try_listening(const char *ip)
+{
+	struct rdma_cm_id *id;
+	CHECK(!rdma_create_id(incoming, &id, NULL, RDMA_PS_TCP));
+	CHECK(!rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &(int){ 1 }, sizeof(int)));
+	CHECK(!rdma_bind_addr(id, look_up(ip, "7602", RAI_PASSIVE)->ai_src_addr));
+	return rdma_listen(id, 1) ? NULL : id;
+}
+
+/* The host also has the addresses 198.51.100.1, 198.51.100.11 and 2001:db8::1. */
+static void one_port_has_a_listener_on_each_address(void)
+{
+	const char *asked[] = { own_ip, "198.51.100.1", "2001:db8::1" };
+	struct rdma_cm_id *listeners[] = { try_listening(asked[0]), try_listening(asked[1]), try_listening("::") };
+	CHECK(!try_listening("0.0.0.0") && errno == EADDRINUSE);
+	for (int i = 0; i < 3; i++) {
+		peer_ip = asked[i];
+		struct rdma_cm_id *caller = ask("7602", RDMA_PS_TCP, "");
+		struct rdma_cm_event request = expect(incoming, RDMA_CM_EVENT_CONNECT_REQUEST);
+		CHECK(request.listen_id == listeners[i]);
+		CHECK(!memcmp(&request.id->route.addr.addr.ibaddr.sgid, &caller->route.addr.addr.ibaddr.dgid, sizeof(union ibv_gid)));
+		CHECK(!rdma_reject(request.id, NULL, 0) && expect(outgoing, RDMA_CM_EVENT_REJECTED).status == REFUSED);
+	}
+	peer_ip = "198.51.100.11";
+	ask("7602", RDMA_PS_TCP, "");
+	CHECK(expect(outgoing, RDMA_CM_EVENT_REJECTED).status == NO_LISTENER);
+	peer_ip = own_ip;
+}
+
 static void two_processes_converse(void)
 {
 	int status;
@@ -315,6 +344,7 @@ int main(int argc, char **argv)
 		RUN(a_failed_acceptance_leaves_the_request_open);
 		RUN(both_ends_leave_time_wait);
 		RUN(wildcard_and_loopback_addresses_have_no_device);
+		RUN(one_port_has_a_listener_on_each_address);
 		RUN(two_processes_converse);
 		RUN(a_process_that_exits_disconnects);
 	} else {

@@ -3,7 +3,6 @@
 use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
 
-use adverb::raw::ConnectionRequest;
 use adverb::{Error, Result};
 use libc::sockaddr as c_sockaddr;
 
@@ -22,18 +21,20 @@ fn is_of_this_host(ip: IpAddr) -> bool {
     ip.is_loopback() || if_addrs::get_if_addrs().iter().flatten().any(|entry| entry.ip() == ip)
 }
 
-/// Whether the listener's address covers a request. Those for a loopback address come to the main one.
-pub fn admits(listener: &Id, request: &ConnectionRequest) -> bool {
-    let (Some(bound), Ok(asked_for)) = (listener.local, request.local_addr()) else { return false };
-    let (bound, asked_for) = (bound.ip().to_canonical(), asked_for.ip());
-    let is_main = port::known().is_ok_and(|port| port.info.gid.ip() == asked_for);
-    match bound {
-        _ if bound == asked_for => true,
-        _ if bound.is_loopback() => is_main && is_of_this_host(request.peer_addr().ip()),
-        _ if !bound.is_unspecified() => false,
-        IpAddr::V4(_) => asked_for.is_ipv4() || is_main,
-        IpAddr::V6(_) => asked_for.is_ipv6() || !listener.is_family_only,
+/// The device's addresses that a listener bound to `ip` serves, as `ListenConfig` says it.
+pub fn served_by(listener: &Id, ip: IpAddr, main: IpAddr) -> Option<IpAddr> {
+    match ip.to_canonical() {
+        // Requests for a loopback address come to the main one.
+        ip if ip.is_loopback() => Some(main),
+        IpAddr::V4(ip) if ip.is_unspecified() && main.is_ipv6() => None,
+        IpAddr::V6(ip) if ip.is_unspecified() && !listener.is_family_only => None,
+        ip => Some(ip),
     }
+}
+
+/// Whether a request from `peer` may reach the listener.
+pub fn admits(listener: &Id, peer: IpAddr) -> bool {
+    !listener.local.is_some_and(|local| local.ip().to_canonical().is_loopback()) || is_of_this_host(peer)
 }
 
 fn not_served(ip: IpAddr, own: IpAddr) -> Error {

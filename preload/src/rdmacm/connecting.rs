@@ -97,6 +97,7 @@ extern "C" fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> c_int {
         };
         let mut config = ListenConfig::default();
         config.qp_type = listening.ours.qp_type;
+        config.address = binding::served_by(listening, local.ip(), port::known()?.info.gid.ip());
         config.backlog = if backlog > 0 { DEFAULT_BACKLOG.min(backlog as u32) } else { DEFAULT_BACKLOG };
         let listener = match device.listen(local.port(), &config) {
             Err(error) if listening.has_any_port && error.errno() == libc::EADDRINUSE => {

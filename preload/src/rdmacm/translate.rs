@@ -81,7 +81,7 @@ pub fn next_event(table: &mut Table, channel: *mut rdma_event_channel) -> Result
         let event = match &id.role {
             Role::Listening(listener) => match listener.next_request()? {
                 // Its requester is refused, and that is no reason for the listener to fail.
-                Some(request) if !binding::admits(id, &request) => None,
+                Some(request) if !binding::admits(id, request.peer_addr().ip()) => None,
                 Some(request) => {
                     on_request(table, ready, request).inspect_err(|error| call::explain(error)).ok()
                 }

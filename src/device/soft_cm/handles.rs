@@ -9,14 +9,14 @@ use super::explain;
 use super::service::Service;
 use crate::device::soft::{self, Steering};
 use crate::error::{Error, Result};
-use crate::transport::cm::{self, Failure, Id, Manager, Source};
+use crate::transport::cm::{self, Failure, Id, ListenerId, Manager, Source};
 use crate::types::{ConnectConfig, ConnectionEvent, ListenConfig, Offer, QpType};
 use crate::wire::ROCE_PORT;
-use crate::wire::cm::{RejectReason, ServiceId};
+use crate::wire::cm::RejectReason;
 
 pub struct Listener {
     service: Arc<Service>,
-    id: ServiceId,
+    id: ListenerId,
     flag: Arc<Flag>,
 }
 
@@ -30,7 +30,7 @@ impl Listener {
     }
 
     pub fn local_addr(&self) -> SocketAddr {
-        SocketAddr::new(self.service.local().ip(), self.id.port())
+        SocketAddr::new(self.id.address.unwrap_or(self.service.local().ip()), self.id.service.port())
     }
 
     pub fn event_fd(&self) -> BorrowedFd<'_> {

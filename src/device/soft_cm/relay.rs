@@ -23,8 +23,8 @@ const BURST: usize = 64;
 /// What a process receives datagrams for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reservation {
-    /// Requests for a service.
-    Service(ServiceId),
+    /// Requests for a service at one of the device's addresses.
+    Service(ServiceId, IpAddr),
     /// Other stacks' answers to the device with this UDP port.
     Device(u16),
 }
@@ -41,12 +41,12 @@ impl Relay {
         Self { ip, reservations: BTreeMap::new(), open: VecDeque::new() }
     }
 
-    fn socket_for(ip: IpAddr, reservation: Reservation) -> io::Result<(OwnedFd, SocketAddrUnix)> {
+    fn socket_for(&self, reservation: Reservation) -> io::Result<(OwnedFd, SocketAddrUnix)> {
         let name = match reservation {
-            Reservation::Service(service) => {
+            Reservation::Service(service, ip) => {
                 format!("adverb/cm/{ip}/{:#x}/{}", service.0 >> 16, service.port())
             }
-            Reservation::Device(port) => format!("adverb/cm/{ip}/device/{port}"),
+            Reservation::Device(port) => format!("adverb/cm/{}/device/{port}", self.ip),
         };
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
         Ok((socket, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
@@ -54,7 +54,7 @@ impl Relay {
 
     /// Fails with `ADDRINUSE` if any process has it. `epoll` wakes when [`Self::receive`] has work.
     pub fn reserve(&mut self, reservation: Reservation, epoll: BorrowedFd<'_>) -> io::Result<()> {
-        let (socket, name) = Self::socket_for(self.ip, reservation)?;
+        let (socket, name) = self.socket_for(reservation)?;
         net::bind(&socket, &name)?;
         net::listen(&socket, 1024)?;
         watch(epoll, &socket)?;
@@ -66,10 +66,10 @@ impl Relay {
         self.reservations.remove(&reservation);
     }
 
-    /// Returns false if no process of this user has the reservation on `ip`.
-    pub fn hand_on(&self, ip: IpAddr, reservation: Reservation, source: IpAddr, mad: &Mad) -> bool {
+    /// Returns false if no process of this user has the reservation.
+    pub fn hand_on(&self, reservation: Reservation, source: IpAddr, mad: &Mad) -> bool {
         let attempt = || {
-            let (socket, name) = Self::socket_for(ip, reservation)?;
+            let (socket, name) = self.socket_for(reservation)?;
             net::connect(&socket, &name)?;
             if !is_same_user(&socket) {
                 return Err(Errno::CONNREFUSED);

@@ -1,5 +1,6 @@
 //! The state that the program's calls and the service's thread share.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -18,10 +19,10 @@ use crate::engine::Notice;
 use crate::error::{Error, Result};
 use crate::options::DeviceName;
 use crate::time::{Instant, Interval};
-use crate::transport::cm::{Manager, requester_port};
+use crate::transport::cm::{ListenerId, Manager, requester_port};
 use crate::types::ListenConfig;
 use crate::wire::ROCE_PORT;
-use crate::wire::cm::{IpHeader, Mad, Message, ServiceId};
+use crate::wire::cm::{IpHeader, Mad, Message};
 
 /// Datagrams handled in one hold of the lock.
 const BURST: usize = 64;
@@ -52,7 +53,7 @@ pub struct State {
     device: soft::Device,
     relay: Relay,
     pub bindings: Bindings,
-    listeners: usize,
+    listeners: BTreeMap<ListenerId, Vec<Reservation>>,
     /// A second device, which holds port 4791 for the address's listeners after its owner has gone.
     stand_in: Option<Service>,
     next_takeover: Instant,
@@ -79,7 +80,7 @@ impl Service {
             device: device.clone(),
             relay,
             bindings: Bindings::default(),
-            listeners: 0,
+            listeners: BTreeMap::new(),
             stand_in: None,
             next_takeover: Instant::ZERO,
             sleeping_until: Instant::ZERO,
@@ -124,26 +125,45 @@ impl Service {
         result
     }
 
-    /// Claims a port on this address, any free one for 0.
-    pub fn listen(&self, port: u16, config: &ListenConfig) -> Result<ServiceId> {
+    /// Reserves a port, any free one for 0, on each address that `config` covers.
+    pub fn listen(&self, port: u16, config: &ListenConfig) -> Result<ListenerId> {
+        let covers = |own: &IpAddr| match config.address {
+            Some(wildcard) if wildcard.is_unspecified() => wildcard.is_ipv4() == own.is_ipv4(),
+            address => address.is_none_or(|address| address == *own),
+        };
+        let addresses: Vec<_> =
+            [self.local().ip()].into_iter().chain(self.device().other_addresses()).filter(covers).collect();
+        let named = config.address.unwrap_or(self.local().ip());
+        if addresses.is_empty() && !named.is_unspecified() {
+            return Err(crate::link::not_ours(named));
+        }
         self.with(|state, _| {
             for _ in 0..if port == 0 { 100 } else { 1 } {
                 let chosen = if port == 0 { state.manager.random_port() } else { port };
-                let service = Manager::service_id(config.qp_type, chosen);
-                match state.relay.reserve(Reservation::Service(service), self.shared.epoll.as_fd()) {
-                    Ok(()) if state.manager.listen(service, config) => {
-                        state.listeners += 1;
-                        if self.local().port() != ROCE_PORT {
-                            state.take_over(self.local().ip());
-                        }
-                        return Ok(service);
+                let id =
+                    ListenerId { address: config.address, ..Manager::service_id(config.qp_type, chosen) };
+                let mut held = Vec::new();
+                let reserved = addresses.iter().map(|&ip| Reservation::Service(id.service, ip)).try_for_each(
+                    |reservation| {
+                        state
+                            .relay
+                            .reserve(reservation, self.shared.epoll.as_fd())
+                            .map(|()| held.push(reservation))
+                    },
+                );
+                if reserved.is_ok() && state.manager.listen(id, config) {
+                    state.listeners.insert(id, held);
+                    if self.local().port() != ROCE_PORT {
+                        state.take_over(self.local().ip());
                     }
-                    Ok(()) => state.relay.release(Reservation::Service(service)),
-                    Err(Errno::ADDRINUSE) => {}
-                    Err(e) => return Err(Error::os(format_args!("claim port {chosen}"), e)),
+                    return Ok(id);
+                }
+                held.into_iter().for_each(|reservation| state.relay.release(reservation));
+                if let Some(e) = reserved.err().filter(|&e| e != Errno::ADDRINUSE) {
+                    return Err(Error::os(format_args!("reserve port {chosen}"), e));
                 }
             }
-            let address = SocketAddr::new(self.local().ip(), port);
+            let address = SocketAddr::new(named, port);
             Err(Error::new(
                 libc::EADDRINUSE,
                 format!("{address} already has a listener; choose another port, or 0 for any"),
@@ -151,12 +171,16 @@ impl Service {
         })
     }
 
-    pub fn stop_listening(&self, service: ServiceId) {
+    pub fn stop_listening(&self, id: ListenerId) {
         self.with(|state, now| {
-            state.manager.stop_listening(now, service);
-            state.relay.release(Reservation::Service(service));
-            state.listeners -= 1;
-            if state.listeners == 0 {
+            state.manager.stop_listening(now, id);
+            state
+                .listeners
+                .remove(&id)
+                .into_iter()
+                .flatten()
+                .for_each(|reservation| state.relay.release(reservation));
+            if state.listeners.is_empty() {
                 state.stand_in = None;
             }
         });
@@ -184,7 +208,7 @@ impl Shared {
     }
 
     fn waits_for_port(&self, state: &State) -> bool {
-        self.local.port() != ROCE_PORT && state.listeners > 0 && state.stand_in.is_none()
+        self.local.port() != ROCE_PORT && !state.listeners.is_empty() && state.stand_in.is_none()
     }
 
     fn next_deadline(&self, state: &State) -> Instant {
@@ -213,6 +237,7 @@ impl Shared {
         }
         let now = clock::instant();
 
+        state.manager.other_addresses = self.device.other_addresses();
         let (notices, mut datagrams) = (self.device.take_notices(BURST), Vec::new());
         let (mut more, mut lost) = (notices.len() == BURST, Vec::new());
         for notice in notices {
@@ -223,7 +248,6 @@ impl Shared {
             }
         }
         more |= state.relay.receive(self.epoll.as_fd(), &mut datagrams);
-        state.manager.other_addresses = self.device.other_addresses();
         datagrams.iter().for_each(|(source, mad)| state.manager.handle_datagram(now, *source, mad));
         state.manager.handle_lost_peers(now, &lost);
 
@@ -244,18 +268,11 @@ impl Shared {
             Message::SidrReq(req) => (Some(req.service), IpHeader::parse(&req.private_data)),
             _ => (None, None),
         };
-        // A device has its reservations under its main address, which may be any of ours.
-        let named =
-            header.map(|(header, _)| header.destination.to_canonical()).filter(|&ip| ip != self.local.ip());
-        let service =
-            service.filter(|&service| !state.manager.is_listening(service)).map(Reservation::Service);
+        let asked = service.zip(header.map(|(header, _)| header.destination.to_canonical()));
+        let asked = asked.filter(|&(service, ip)| state.manager.listener_for(service, ip).is_none());
+        let service = asked.map(|(service, ip)| Reservation::Service(service, ip));
         let device = requester_port(mad).filter(|&port| port != self.local.port()).map(Reservation::Device);
-        service.or(device).is_some_and(|reservation| {
-            named
-                .into_iter()
-                .chain([self.local.ip()])
-                .any(|ip| state.relay.hand_on(ip, reservation, source, mad))
-        })
+        service.or(device).is_some_and(|reservation| state.relay.hand_on(reservation, source, mad))
     }
 }
 

@@ -12,8 +12,7 @@ use rustix::event::epoll;
 
 use super::station::{self, Bound, Station, Tuning};
 use crate::error::{Error, Result};
-use crate::link::control::not_ours;
-use crate::link::{GroupMembership, NextHop};
+use crate::link::{GroupMembership, NextHop, not_ours};
 use crate::net::{LocalAddress, MAX_OTHER_ADDRESSES};
 use crate::types::MAX_MULTICAST_GROUPS;
 

@@ -42,7 +42,7 @@ pub(super) enum State {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Holder {
-    Backlog,
+    Backlog(super::ListenerId),
     Program,
     Nobody { since: Instant },
 }

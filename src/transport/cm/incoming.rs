@@ -78,11 +78,9 @@ impl Manager {
         request: &Request<'_>,
     ) -> Result<(), RejectReason> {
         let service = request.service;
-        let listener = self.listeners.get(&service).ok_or(RejectReason::INVALID_SERVICE)?;
-        let (ip, port, private_data) = request
-            .addressing()
-            .filter(|&(ip, ..)| self.has_address(ip))
-            .ok_or(RejectReason::INVALID_SERVICE)?;
+        let (ip, port, private_data) = request.addressing().ok_or(RejectReason::INVALID_SERVICE)?;
+        let listener_id = self.listener_for(service, ip).ok_or(RejectReason::INVALID_SERVICE)?;
+        let listener = &self.listeners[&listener_id];
         let offer = request.offer?;
         if offer.qp_type != listener.config.qp_type {
             return Err(RejectReason::INVALID_TRANSPORT);
@@ -99,7 +97,7 @@ impl Manager {
             peer_offer: Some(offer),
             private_data: private_data.to_vec(),
             state: State::Waiting,
-            holder: Holder::Backlog,
+            holder: Holder::Backlog(listener_id),
             incoming: true,
             device,
             remote_id: request.id,
@@ -108,8 +106,8 @@ impl Manager {
         let id = self.new_id();
         self.connections.insert(id, connection);
         self.requests.insert((device, request.id), id);
-        self.listeners.entry(service).and_modify(|listener| listener.waiting.push_back(id));
-        self.wakeups.insert(Source::Listener(service));
+        self.listeners.entry(listener_id).and_modify(|listener| listener.waiting.push_back(id));
+        self.wakeups.insert(Source::Listener(listener_id));
         Ok(())
     }
 

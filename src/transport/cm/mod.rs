@@ -58,11 +58,20 @@ const REMEMBER_TIME: Interval = Interval::millis(70_000);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Id(u32);
 
+/// What a listener takes requests for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ListenerId {
+    /// The port, in its space.
+    pub service: ServiceId,
+    /// As in [`ListenConfig`].
+    pub address: Option<IpAddr>,
+}
+
 /// Something that the program may be waiting on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     /// A listener's requests.
-    Listener(ServiceId),
+    Listener(ListenerId),
     /// A connection's events.
     Connection(Id),
 }
@@ -83,7 +92,7 @@ pub struct Manager {
     pub other_addresses: Vec<IpAddr>,
     guid: u64,
     random: Box<dyn FnMut() -> u32 + Send>,
-    listeners: BTreeMap<ServiceId, Listener>,
+    listeners: BTreeMap<ListenerId, Listener>,
     connections: BTreeMap<Id, Connection>,
     /// Incoming connections by the requester's device and its name for them, to tell a repeat from a new request.
     requests: BTreeMap<(SocketAddr, u32), Id>,
@@ -313,8 +322,7 @@ impl Manager {
         self.settle(id, State::Closed, last_event);
         match self.connection(id).holder {
             Holder::Program => {}
-            Holder::Backlog => {
-                let service = self.connection(id).service;
+            Holder::Backlog(service) => {
                 if let Some(listener) = self.listeners.get_mut(&service) {
                     listener.waiting.retain(|&other| other != id);
                     self.wakeups.insert(Source::Listener(service));

@@ -2,18 +2,18 @@
 
 use alloc::collections::VecDeque;
 use alloc::collections::btree_map::Entry;
-use core::net::SocketAddr;
+use core::net::{IpAddr, SocketAddr};
 
 use super::connection::{Connection, Failure, Holder, State};
-use super::{CONFIRM_TIME, DISCONNECT_TIME, Id, Listener, Manager, Source, compose};
+use super::{CONFIRM_TIME, DISCONNECT_TIME, Id, Listener, ListenerId, Manager, Source, compose};
 use crate::time::Instant;
 use crate::types::{ConnectConfig, ConnectionEvent, ListenConfig, Offer, QpType};
 use crate::wire::cm::{Dreq, RejectReason, Rtu, ServiceId};
 
 impl Manager {
-    /// The service that stands for `port` among queue pairs of this type.
-    pub fn service_id(qp_type: QpType, port: u16) -> ServiceId {
-        compose::service(qp_type, port)
+    /// The listener for `port` among queue pairs of this type, on every address.
+    pub fn service_id(qp_type: QpType, port: u16) -> ListenerId {
+        ListenerId { service: compose::service(qp_type, port), address: None }
     }
 
     /// A port from the dynamic range.
@@ -22,26 +22,28 @@ impl Manager {
     }
 
     /// Starts to take requests for a service. Returns false if it already does.
-    pub fn listen(&mut self, service: ServiceId, config: &ListenConfig) -> bool {
+    pub fn listen(&mut self, service: ListenerId, config: &ListenConfig) -> bool {
         let Entry::Vacant(place) = self.listeners.entry(service) else { return false };
         place.insert(Listener { config: *config, waiting: VecDeque::new() });
         true
     }
 
-    /// Whether it takes requests for a service.
-    pub fn is_listening(&self, service: ServiceId) -> bool {
-        self.listeners.contains_key(&service)
+    /// The listener that takes requests for a service at `ip`.
+    pub fn listener_for(&self, service: ServiceId, ip: IpAddr) -> Option<ListenerId> {
+        let wildcard = if ip.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0u8; 16]) };
+        let candidates = [Some(ip), Some(wildcard), None].map(|address| ListenerId { service, address });
+        candidates.into_iter().find(|id| self.has_address(ip) && self.listeners.contains_key(id))
     }
 
     /// Stops, and refuses the requests that were not taken.
-    pub fn stop_listening(&mut self, now: Instant, service: ServiceId) {
+    pub fn stop_listening(&mut self, now: Instant, service: ListenerId) {
         for id in self.listeners.remove(&service).into_iter().flat_map(|listener| listener.waiting) {
             self.reject(now, id, RejectReason::INVALID_SERVICE, &[]);
         }
     }
 
     /// Hands the oldest request to the program, which must release it in the end.
-    pub fn take_request(&mut self, service: ServiceId) -> Option<Id> {
+    pub fn take_request(&mut self, service: ListenerId) -> Option<Id> {
         let id = self.listeners.get_mut(&service)?.waiting.pop_front()?;
         self.entry(id).holder = Holder::Program;
         self.wakeups.insert(Source::Listener(service));

@@ -43,9 +43,10 @@ impl Network {
         let side =
             |n: usize| Manager::new(([192, 0, 2, n as u8 + 1], ports[n]).into(), Box::new(random(n as u64)));
         let mut sides = [side(CLIENT), side(SERVER)];
-        assert!(
-            sides[SERVER].listen(Manager::service_id(qp_type, PORT), &ListenConfig { qp_type, backlog: 8 })
-        );
+        assert!(sides[SERVER].listen(
+            Manager::service_id(qp_type, PORT),
+            &ListenConfig { qp_type, backlog: 8, address: None }
+        ));
         Self { sides, qp_type, now: Instant::ZERO, copies: Box::new(copies), sent: Vec::new() }
     }
 

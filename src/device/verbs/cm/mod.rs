@@ -66,6 +66,11 @@ pub struct Listener {
 
 impl Listener {
     pub fn new(device: &Device, port: u16, config: &ListenConfig) -> Result<Self> {
+        if config.address.is_some() {
+            return Err(Error::unsupported(
+                "a verbs device listens on its own address; open it by the one to serve",
+            ));
+        }
         let (service, signal) = (Service::shared()?, Arc::new(Signal::new()?));
         let (mut id, _) = bind(&service, device, config.qp_type, port, None)?;
         let mut table = service.table();
