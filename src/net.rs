@@ -154,8 +154,9 @@ fn dump_addresses() -> io::Result<Vec<LocalAddress>> {
     let text = |name: &CStr| name.to_string_lossy().into_owned();
     let mut netlink = NetlinkSocket::new();
     let mut interfaces = BTreeMap::new();
-    let mut replies =
-        netlink.request(&rt_link::Request::new().op_getlink_dump(&rt_link::Ifinfomsg::new()))?;
+    let mut replies = netlink
+        .request(&rt_link::Request::new().op_getlink_dump(&rt_link::Ifinfomsg::new()))
+        .map_err(true_cause)?;
     while let Some((header, attributes)) = replies.recv().transpose()? {
         let name = text(attributes.get_ifname().unwrap_or_default());
         let altnames: Vec<_> =
@@ -185,6 +186,11 @@ fn dump_addresses() -> io::Result<Vec<LocalAddress>> {
         }
     }
     Ok(all)
+}
+
+/// netlink-socket2 reports every failure to create its socket as `EPERM`. Call this right after its first request.
+pub fn true_cause(error: io::Error) -> io::Error {
+    if error.raw_os_error() == Some(libc::EPERM) { io::Error::last_os_error() } else { error }
 }
 
 /// The interface of the best default route in the text of /proc/net/route.

@@ -306,3 +306,17 @@ fn connections_survive_the_loss_of_every_other_message_of_each_kind() {
     };
     assert_eq!([losses(&left), losses(&right)], [3, 2]);
 }
+
+#[test]
+fn each_side_retries_no_more_often_than_its_peer_asks() {
+    let (server, client) = (open(&new_ip()), open(&new_ip()));
+    let listener = listen(&server);
+    let asking = End::with(&client, |config| (config.retry_count, config.rnr_retry) = (3, 5));
+    let accepting = End::with(&server, |config| config.rnr_retry = 6);
+    let attempt = asking.ask(listener.local_addr());
+    let _accepted = request(&listener).accept(&accepting.qp, &[]).unwrap();
+    assert_eq!(event(&attempt), Established);
+    for attributes in [asking, accepting].map(|end| end.qp.query().unwrap()) {
+        assert_eq!((attributes.retry_count, attributes.rnr_retry), (Some(3), Some(5)));
+    }
+}

@@ -3,6 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
@@ -279,4 +280,29 @@ fn nothing_is_allocated_from_post_to_completion() {
     }
     assert_eq!(ALLOCATIONS.get(), before);
     assert!(before > 0);
+}
+
+/// No test beside it may start a program, whose process would hold the port for a moment.
+#[test]
+fn a_device_that_is_opened_while_another_closes_gets_its_port() {
+    let [.., high, low] = std::process::id().to_be_bytes();
+    let open = || Device::open(&format!("udp:127.{}.{low}.1", high | 0x80)).unwrap();
+    for _ in 0..20 {
+        let (first, task) = (open(), OnceLock::new());
+        let own_task =
+            || std::path::Path::new("/proc").join(std::fs::read_link("/proc/thread-self").unwrap());
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                task.set(own_task().join("wchan")).unwrap();
+                drop(first);
+            });
+            // A close sleeps while it ends its threads, and so is known to have begun.
+            let is_closing =
+                |path| std::fs::read_to_string(path).map_or(true, |place| place.contains("futex"));
+            while !task.get().is_some_and(is_closing) {
+                thread::yield_now();
+            }
+            assert_eq!(open().info().udp_port, 4791);
+        });
+    }
 }

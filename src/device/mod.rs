@@ -1,5 +1,6 @@
 //! The back ends beneath the raw API.
 
+pub mod closing;
 pub mod hardware;
 pub mod listing;
 #[cfg(any(feature = "verbs", test))]

@@ -53,6 +53,7 @@ impl Arena {
             .checked_next_multiple_of(HUGE_PAGE)
             .filter(|rounded| (1..isize::MAX as usize - HUGE_PAGE).contains(rounded))
             .ok_or_else(|| Error::invalid(format!("an arena cannot have {size} bytes")))?;
+        super::headroom::check(0)?;
         if let Ok(mapping) = MmapOptions::new().len(rounded).huge(Some(HUGE_PAGE_BITS)).map_anon() {
             return Ok(Self { mapping: mapping.into(), skip: 0, size, pages: Pages::Hugetlb });
         }
@@ -64,6 +65,7 @@ impl Arena {
                     .cure("check `ulimit -v` and free memory")
             })?
             .into();
+        super::headroom::check(0)?;
         let skip = mapping.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
         // The advice is accepted even where transparent hugepages are switched off.
         let enabled = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")

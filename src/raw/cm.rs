@@ -15,6 +15,7 @@ use crate::device::verbs;
 use crate::device::{soft, soft_cm};
 use crate::error::{Error, Result};
 use crate::fork::Local;
+use crate::memory::headroom;
 use crate::transport::cm::PrivateDataLimits;
 use crate::types::{
     Capabilities, ConnectConfig, ConnectionEvent, ListenConfig, Offer, QpConfig, QpState, QpType,
@@ -79,6 +80,7 @@ impl Device {
     }
 
     fn connection_manager(&self) -> Result<&soft_cm::ConnectionManager> {
+        headroom::check(0)?;
         let info = self.info();
         self.1
             .get()?
@@ -250,6 +252,7 @@ impl ConnectionRequest {
 
     /// Fails as accepting would for the wrong type or too much private data, but leaves the request open.
     pub fn check_acceptance(&self, qp_type: QpType, private_data: &[u8]) -> Result<()> {
+        headroom::check(0)?;
         let asked = self.offer().qp_type;
         if qp_type != asked {
             return Err(Error::invalid(format!(

@@ -4,12 +4,16 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::backend::{self, dispatch};
-use super::{CompletionQueue, ProtectionDomain, check_cq_depth, choice};
-use crate::device::soft_cm;
+use super::{CompletionQueue, ProtectionDomain, check_cq_depth, choice, ring_bytes};
+use crate::device::{closing, soft_cm};
 use crate::error::Result;
 use crate::fork::Local;
+use crate::memory::headroom;
 use crate::options::DeviceName;
 use crate::types::{Counters, CqConfig, DeviceInfo, Event};
+
+/// What opening maps at most: tables, buffers and the threads' stacks.
+const DEVICE_BYTES: usize = 12 << 20;
 
 /// An open RDMA device. Clones share it.
 #[derive(Clone)]
@@ -19,6 +23,8 @@ impl Device {
     /// Opens `udp:IP`, `udp:IFNAME`, `udp:SUBNET`, `xdp:IFNAME`, `shm:NAME`, `verbs:DEVICE` or `auto`, with options
     /// as `,key=value`. A name that is empty or holds only options extends `ADVERB_DEVICE`, or else `auto`.
     pub fn open(name: &str) -> Result<Self> {
+        headroom::check(DEVICE_BYTES)?;
+        closing::wait_for_all();
         Self::new(choice::open(DeviceName::parse(name)?)?)
     }
 
@@ -38,6 +44,7 @@ impl Device {
 
     /// Creates a protection domain. A queue pair reaches only the regions of its own.
     pub fn create_pd(&self) -> Result<ProtectionDomain> {
+        headroom::check(0)?;
         let inner =
             dispatch!(Device, self.0.get()?, |device| Local::new(device.create_pd()), |device| Local::new(
                 device.create_pd()?
@@ -48,6 +55,7 @@ impl Device {
     /// Creates a completion queue.
     pub fn create_cq(&self, config: &CqConfig) -> Result<CompletionQueue> {
         check_cq_depth(config.depth, &self.info().limits)?;
+        headroom::check(ring_bytes(config.depth, 0))?;
         Ok(CompletionQueue(dispatch!(Device, self.0.get()?, |device| Local::new(device.create_cq(config)?))))
     }
 

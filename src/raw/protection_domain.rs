@@ -4,11 +4,11 @@ use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
 use super::backend::{self, Holds, dispatch};
-use super::{Device, QpQueues, QueuePair, SharedReceiveQueue, within};
+use super::{Device, QpQueues, QueuePair, SharedReceiveQueue, ring_bytes, within};
 use crate::device::soft;
 use crate::error::{Error, Result};
 use crate::fork::Local;
-use crate::memory::{Monitor, Watch};
+use crate::memory::{Monitor, Watch, headroom};
 use crate::types::{Access, Address, QpConfig, Sge, SrqConfig};
 
 /// A set of regions and the queue pairs that may reach them. Clones share it.
@@ -142,6 +142,7 @@ impl ProtectionDomain {
         }
         within("the shared receive queue's depth", config.depth, "max_queue_depth", limits.max_queue_depth)?;
         within("max_sges", config.max_sges, "max_sges", limits.max_sges)?;
+        headroom::check(ring_bytes(config.depth, config.max_sges * size_of::<Sge>() as u32))?;
         Ok(SharedReceiveQueue(dispatch!(ProtectionDomain, self.inner.get()?, |pd| Local::new(
             pd.create_srq(config)?
         ))))
@@ -149,6 +150,7 @@ impl ProtectionDomain {
 
     /// Finds the way to a peer for UD sends.
     pub fn create_address_handle(&self, address: &Address) -> Result<AddressHandle> {
+        headroom::check(0)?;
         Ok(AddressHandle(dispatch!(ProtectionDomain, self.inner.get()?, |pd| Local::new(
             pd.create_address_handle(address)?
         ))))
@@ -156,6 +158,7 @@ impl ProtectionDomain {
 }
 
 fn check_region(start: *mut u8, length: usize, address: u64, access: Access) -> Result<()> {
+    headroom::check(0)?;
     if start.is_null() && length != 0 {
         return Err(Error::invalid("cannot register memory at a null pointer"));
     }

@@ -3,10 +3,15 @@
 use std::net::IpAddr;
 
 use super::backend::{self, Holds, dispatch};
-use super::{CompletionQueue, Device, ProtectionDomain, SharedReceiveQueue, nothing_posted, within};
+use super::{
+    CompletionQueue, Device, ProtectionDomain, SharedReceiveQueue, nothing_posted, ring_bytes, within,
+};
 use crate::error::{Error, PostError, Result};
 use crate::fork::Local;
-use crate::types::{Counters, Endpoint, QpAttributes, QpConfig, QpState, QpType, RecvRequest, SendRequest};
+use crate::memory::headroom;
+use crate::types::{
+    Counters, Endpoint, QpAttributes, QpConfig, QpState, QpType, RecvRequest, SendRequest, Sge,
+};
 
 /// The queues that a queue pair is tied to.
 #[derive(Clone, Copy)]
@@ -56,6 +61,10 @@ impl QueuePair {
         }
         let read_depth = config.read_depth.min(limits.max_read_depth.try_into().unwrap_or(u8::MAX));
         let config = QpConfig { read_depth, max_inline, ..*config };
+        let list = |sges: u32| sges * size_of::<Sge>() as u32;
+        let receives =
+            queues.srq.map_or_else(|| ring_bytes(config.recv_depth, list(config.max_recv_sges)), |_| 0);
+        headroom::check(ring_bytes(config.send_depth, list(config.max_send_sges) + max_inline) + receives)?;
         let inner: backend::QueuePair = dispatch!(ProtectionDomain, pd.inner.get()?, |pd| {
             let srq = queues.srq.map(|srq| srq.0.get()?.alike()).transpose()?;
             pd.create_qp(&config, queues.send_cq.0.get()?.alike()?, queues.recv_cq.0.get()?.alike()?, srq)?
@@ -115,16 +124,9 @@ impl QueuePair {
                 ));
             }
         }
-        let mtu = dispatch!(QueuePair, self.inner.get()?, |qp| qp.mtu_toward(peer))?.min(peer.mtu);
-        self.modify(&QpAttributes {
-            destination: Some(peer.into()),
-            remote_qpn: Some(peer.qpn),
-            recv_psn: Some(peer.psn),
-            mtu: Some(mtu),
-            ..QpState::ReadyToReceive.into()
-        })?;
-        let initiator_depth = Some(peer.read_depth.min(self.config().read_depth));
-        self.modify(&QpAttributes { initiator_depth, ..QpState::ReadyToSend.into() })
+        let mtu = dispatch!(QueuePair, self.inner.get()?, |qp| qp.mtu_toward(peer))?;
+        let steps = QpAttributes::connecting_to(peer, mtu, self.config().read_depth);
+        steps.iter().try_for_each(|step| self.modify(step))
     }
 
     /// Changes its state or attributes: all of them, or on failure none.
@@ -134,6 +136,7 @@ impl QueuePair {
                 .map(|value| value.unwrap_or(0));
         check_timers(timeout, retry_count, rnr_retry, min_rnr_timer)?;
         changes.mtu.map_or(Ok(()), check_mtu)?;
+        changes.destination.map_or(Ok(()), |_| headroom::check(0))?;
         dispatch!(QueuePair, self.inner.get()?, |qp| qp.modify(changes))
     }
 

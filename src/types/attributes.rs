@@ -1,6 +1,8 @@
 //! What queues are created with, and what can change later.
 
 use super::Address;
+#[cfg(feature = "std")]
+use super::Endpoint;
 
 bitflags::bitflags! {
     /// Rights to a region, or those that a queue pair serves. The bits are those of `enum ibv_access_flags`.
@@ -199,5 +201,23 @@ pub struct QpAttributes {
 impl From<QpState> for QpAttributes {
     fn from(state: QpState) -> Self {
         Self { state: Some(state), ..Self::default() }
+    }
+}
+
+#[cfg(feature = "std")]
+impl QpAttributes {
+    /// The two steps from Init to ReadyToSend, for a side that can use up to `mtu` and `read_depth`.
+    pub(crate) fn connecting_to(peer: &Endpoint, mtu: u32, read_depth: u8) -> [Self; 2] {
+        let receive = Self {
+            destination: Some(peer.into()),
+            remote_qpn: Some(peer.qpn),
+            recv_psn: Some(peer.psn),
+            mtu: Some(mtu.min(peer.mtu)),
+            ..QpState::ReadyToReceive.into()
+        };
+        [
+            receive,
+            Self { initiator_depth: Some(read_depth.min(peer.read_depth)), ..QpState::ReadyToSend.into() },
+        ]
     }
 }

@@ -77,7 +77,7 @@ impl Interface {
     /// Fails unless it is an Ethernet interface that is up.
     fn ask(netlink: &mut NetlinkSocket, request: &rt_link::OpGetlinkDo<'_>) -> Result<Self> {
         let failed = |cause: io::Error| Error::os("ask the kernel about an interface", cause);
-        let mut replies = netlink.request(request).map_err(failed)?;
+        let mut replies = netlink.request(request).map_err(crate::net::true_cause).map_err(failed)?;
         let (header, attributes) = replies.recv_one().map_err(|e| failed(e.into()))?;
         let name = attributes.get_ifname().unwrap_or_default().to_string_lossy().into_owned();
         let mac = attributes.get_address().ok().and_then(|address| address.try_into().ok());

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <linux/mempolicy.h>
 #include <signal.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -81,10 +82,30 @@ static void a_child_leaves_its_parent_working_and_opens_its_own_devices(struct s
     write_one_byte(a, b, 2);
 }
 
+static void a_child_holds_no_port_and_draws_other_numbers(void) {
+    int report[2];
+    adv_device *device;
+    adv_device_info info = {.size = sizeof info};
+    OK(socketpair(AF_UNIX, SOCK_STREAM, 0, report) || adv_open_device("udp:127.0.0.77", &device));
+    pid_t child = fork();
+    struct side side = open_side(NULL, NULL);
+    uint32_t own[] = {adv_region_rkey(side.region), endpoint_of(side.qp).psn}, childs[2];
+    if (child == 0) {
+        CHECK(write(report[1], own, sizeof own) > 0 && read(report[1], childs, 1) == 1);
+        _exit(execl("/bin/true", "true", (char *)NULL));
+    }
+    CHECK(read(report[0], childs, sizeof childs) > 0 && own[0] != childs[0] && own[1] != childs[1]);
+    adv_close_device(device);
+    OK(adv_open_device("udp:127.0.0.77", &device) || adv_query_device(device, &info));
+    CHECK(info.udp_port == 4791 && write(report[0], "", 1) == 1 && waitpid(child, NULL, 0) == child);
+    adv_close_device(device), close_side(side), close(report[0]), close(report[1]);
+}
+
 int main(void) {
     int before[256], during[256], count = list("/proc/self/fd", before);
     the_progress_thread_follows_its_options();
     an_arena_prefers_its_node();
+    a_child_holds_no_port_and_draws_other_numbers();
     struct side a = open_side(&(adv_cq_config){.size = sizeof(adv_cq_config), .flags = ADV_CQ_EVENTS}, NULL);
     struct side b = open_side(NULL, NULL);
     connect_qps(a.qp, b.qp);

@@ -79,7 +79,7 @@ impl QueuePair {
             engine.scheduler.add_pair(parameters, ends, state.clone())
         })?;
         Ok(Self {
-            first_psn: Arc::new(Psn::new(device.random()).get().into()),
+            first_psn: Arc::new(random_psn().get().into()),
             device,
             qpn,
             config: *config,
@@ -160,8 +160,7 @@ impl QueuePair {
         let first_psn = Psn::new(changes.send_psn.unwrap_or(self.first_psn.load(Ordering::Relaxed)));
         self.device.driver.control(|engine| engine.modify(self.index(), changes, path, first_psn))?;
         // A fresh PSN keeps the last connection's packets out of the next.
-        let next =
-            if changes.state == Some(QpState::Reset) { Psn::new(self.device.random()) } else { first_psn };
+        let next = if changes.state == Some(QpState::Reset) { random_psn() } else { first_psn };
         self.first_psn.store(next.get(), Ordering::Relaxed);
         Ok(())
     }
@@ -301,6 +300,10 @@ impl Drop for QueuePair {
         // Its rings are freed here, after the lock is released.
         let _pair = self.device.driver.control(|engine| engine.remove_pair(self.index()));
     }
+}
+
+fn random_psn() -> Psn {
+    Psn::new(crate::random::u64() as u32)
 }
 
 fn mtu_within(config: &QpConfig, mtu: u32) -> u32 {

@@ -1,6 +1,5 @@
 //! What all handles of one software device share. The last of them to go closes it.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,6 +13,7 @@ use super::links;
 use super::progress::{self, ProgressThread};
 use super::reporter::Reporter;
 use crate::clock;
+use crate::device::closing::Closing;
 use crate::device::signal::Signal;
 use crate::engine::{Path, Resources, Settings, numbering};
 use crate::error::{Error, Result};
@@ -55,8 +55,14 @@ pub struct Shared {
     pub control: Arc<dyn Control>,
     mtu_cap: u32,
     traffic_class: u8,
-    secret: RandomState,
     serial: AtomicU64,
+    closing: Closing,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.closing.begin();
+    }
 }
 
 impl Shared {
@@ -108,19 +114,14 @@ impl Shared {
             control,
             mtu_cap: mtu_cap.unwrap_or(u32::MAX),
             traffic_class,
-            secret: RandomState::new(),
             serial: AtomicU64::new(0),
+            closing: Closing::default(),
         })
     }
 
     /// A number that this device has not given out before.
     pub fn serial(&self) -> u64 {
         self.serial.fetch_add(1, Ordering::Relaxed)
-    }
-
-    /// A number that nobody outside can predict.
-    pub fn random(&self) -> u32 {
-        self.secret.hash_one(self.serial()) as u32
     }
 
     /// The way to `address`, at `port`. This may block, so it is never called under the engine's lock.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
 use super::driver::Engine;
 use super::shared::Shared;
 use crate::error::{Error, Result};
-use crate::types::{Address, Offer, QpAttributes, QpState};
+use crate::types::{Address, Endpoint, Offer, QpAttributes, QpState};
 use crate::wire::Psn;
 
 /// It does not keep the queue pair alive, and leaves alone one that has been destroyed or reused.
@@ -25,15 +25,13 @@ impl Steering {
         let traffic_class = Some(theirs.traffic_class).filter(|&class| class != 0);
         let destination = Address { traffic_class, source: Some(ours.endpoint.gid), ..peer.into() };
         let path = self.device.path_to_device(&destination, destination.udp_port)?;
-        let receive = QpAttributes {
-            destination: Some(destination),
-            remote_qpn: Some(peer.qpn),
-            recv_psn: Some(ours.endpoint.psn),
-            mtu: Some(ours.endpoint.mtu.min(peer.mtu)),
-            ..QpState::ReadyToReceive.into()
-        };
-        let initiator_depth = Some(ours.initiator_depth.min(peer.read_depth));
-        let send = QpAttributes { initiator_depth, ..QpState::ReadyToSend.into() };
+        // In an offer the PSN is the one that its side expects, not the one that it sends.
+        let expected = Endpoint { psn: ours.endpoint.psn, ..*peer };
+        let [mut receive, mut send] =
+            QpAttributes::connecting_to(&expected, ours.endpoint.mtu, ours.initiator_depth);
+        receive.destination = Some(destination);
+        send.retry_count = Some(ours.retry_count.min(theirs.retry_count));
+        send.rnr_retry = Some(ours.rnr_retry.min(theirs.rnr_retry));
         self.device.driver.control(|engine| {
             if self.attributes(engine).is_none()
                 || self.first_psn.load(Ordering::Relaxed) != ours.endpoint.psn

@@ -13,6 +13,7 @@ use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
 
+use crate::fork::CloseOnFork;
 use crate::types::Gid;
 use crate::wire::cm::{MAD_LEN, Mad, ServiceId};
 
@@ -31,7 +32,7 @@ pub enum Reservation {
 
 pub struct Relay {
     ip: IpAddr,
-    reservations: BTreeMap<Reservation, OwnedFd>,
+    reservations: BTreeMap<Reservation, CloseOnFork<OwnedFd>>,
     /// Connections whose datagram has not arrived yet.
     open: VecDeque<OwnedFd>,
 }
@@ -58,7 +59,7 @@ impl Relay {
         net::bind(&socket, &name)?;
         net::listen(&socket, 1024)?;
         watch(epoll, &socket)?;
-        self.reservations.insert(reservation, socket);
+        self.reservations.insert(reservation, CloseOnFork::new(socket));
         Ok(())
     }
 

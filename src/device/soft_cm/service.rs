@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use super::bindings::Bindings;
 use super::relay::{Relay, Reservation};
 use crate::clock;
+use crate::device::closing::Closing;
 use crate::device::signal::Signal;
 use crate::device::soft;
 use crate::engine::Notice;
@@ -36,7 +37,7 @@ const LONGEST_SLEEP: Interval = Interval::millis(3_600_000);
 pub struct Service {
     shared: Arc<Shared>,
     thread: Mutex<Option<JoinHandle<()>>>,
-    process: u32,
+    closing: Closing,
 }
 
 struct Shared {
@@ -87,7 +88,7 @@ impl Service {
             stopping: false,
         });
         let shared = Arc::new(Shared { local, device: device.clone(), state, epoll, wake });
-        let service = Self { shared, thread: Mutex::default(), process: std::process::id() };
+        let service = Self { shared, thread: Mutex::default(), closing: Closing::default() };
         if device.has_progress_thread() {
             service.start()?;
         }
@@ -190,10 +191,7 @@ impl Service {
 impl Drop for Service {
     fn drop(&mut self) {
         let thread = self.thread.get_mut().unwrap_or_else(PoisonError::into_inner).take();
-        // A forked child has the handle but not the thread.
-        if std::process::id() != self.process {
-            return std::mem::forget(thread);
-        }
+        self.closing.begin();
         let mut state = self.shared.lock();
         state.stopping = true;
         self.shared.wake.raise();
