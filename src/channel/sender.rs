@@ -210,6 +210,12 @@ impl Sender {
         Some(headers_len + payload_len)
     }
 
+    /// Undoes the [`Self::append`] that has just returned `length`.
+    #[cold]
+    pub fn take_back(&mut self, length: usize) {
+        self.written -= length as u64;
+    }
+
     /// Sends one batch of new bytes, of which there must be some. See [`Rest`] for `rest`.
     #[inline]
     pub fn send_new(

@@ -1,7 +1,6 @@
 //! The transport's host: it turns the places that the transport names into rings, regions and the link.
 
 use core::net::SocketAddr;
-use core::sync::atomic::Ordering;
 
 use super::lists::{Bytes, List, Payload};
 use super::pair::{Path, QueueEnds, ReceiveSource};
@@ -9,7 +8,7 @@ use super::resources::Resources;
 use super::slots::{PostedSend, SGE_LEN};
 use crate::channel::{Pool, Sender};
 use crate::link::{Link, Origin};
-use crate::memory::{Reach, Regions, Span};
+use crate::memory::{Fault, Reach, Regions, Span};
 use crate::queue::Consumer;
 use crate::transport::host::{Denied, Inbound, Outbound, Queues, Receive, Sink, Source, Unsent, Work};
 use crate::types::{Access, Binding, Completion, Event, EventKind, SendFlags};
@@ -137,12 +136,8 @@ impl<Io> Context<'_, Io> {
             Sink::Region { address, rkey, ends } => {
                 let reach = self.reach(&Reth { address, rkey, length: bytes.length() as u32 });
                 let target = regions.writable(reach, Access::REMOTE_WRITE).ok_or(Denied)?;
-                if ends {
-                    bytes.copy_in_order(target)
-                } else {
-                    bytes.copy_into(target)
-                };
-                return Ok(());
+                let copied = if ends { bytes.copy_in_order(target) } else { bytes.copy_into(target) };
+                return copied.map_err(|Fault| Denied);
             }
         };
         match list
@@ -151,8 +146,7 @@ impl<Io> Context<'_, Io> {
         {
             Some(entry) => {
                 let target = regions.writable(entry, Access::LOCAL_WRITE).ok_or(Denied)?;
-                bytes.copy_into(target.part(offset as usize, bytes.length()));
-                Ok(())
+                bytes.copy_into(target.part(offset as usize, bytes.length())).map_err(|Fault| Denied)
             }
             None => list.scatter(regions, offset as usize, bytes),
         }
@@ -192,10 +186,7 @@ impl<B: Bytes> Inbound for Context<'_, Incoming<'_, B>> {
         update: impl Fn(u64) -> Option<u64>,
     ) -> Result<u64, Denied> {
         let target = self.resources.regions.writable(self.reach(range), access);
-        let word = target.and_then(|target| target.as_atomic()).ok_or(Denied)?;
-        Ok(word
-            .fetch_update(Ordering::SeqCst, Ordering::SeqCst, update)
-            .unwrap_or_else(|unchanged| unchanged))
+        target.ok_or(Denied)?.update_word(update).map_err(|Fault| Denied)
     }
 }
 
@@ -208,7 +199,7 @@ fn find_payload<'a>(
     source: Source,
 ) -> Option<Payload<'a>> {
     match source {
-        Source::Nothing | Source::Region(Reth { length: 0, .. }) => Some(Payload::Whole(Span::from(&[][..]))),
+        Source::Nothing | Source::Region(Reth { length: 0, .. }) => Some(Payload::Whole([][..].into())),
         Source::Region(Reth { address, rkey: key, length }) => regions
             .readable(Reach { domain, qpn, key, address, length }, Access::REMOTE_READ)
             .map(Payload::Whole),
@@ -235,15 +226,21 @@ impl<L: Link> Outbound for Context<'_, &mut L> {
             find_payload(&mut ends.sends, regions, (ends.domain, ends.qpn), source).ok_or(Unsent::Denied)?;
         let traffic_class =
             if headers.bth.opcode.code() == Opcode::CNP.code() { CNP_TRAFFIC_CLASS } else { *traffic_class };
-        let length = payload.len();
+        let (length, mut outcome) = (payload.len(), Ok(()));
         let is_sent = self.io.send(
             route,
             traffic_class,
             headers.packet_len(length),
             #[inline(always)]
-            |packet| payload.copy_to(regions, 0, headers.write(packet, length)),
+            |packet| {
+                if payload.copy_to(regions, 0, headers.write(packet, length)).is_err() {
+                    // A link cannot take a packet back, so it is spoilt, as a NIC would. No queue pair has number 0.
+                    packet.fill(0);
+                    outcome = Err(Unsent::Denied);
+                }
+            },
         );
-        if is_sent { Ok(()) } else { Err(Unsent::Busy) }
+        if is_sent { outcome } else { Err(Unsent::Busy) }
     }
 }
 
@@ -265,13 +262,18 @@ impl Outbound for Context<'_, Stream<'_>> {
         }
         let payload = find_payload(&mut self.ends.sends, regions, (self.ends.domain, self.ends.qpn), source)
             .ok_or(Unsent::Denied)?;
+        let mut copied = Ok(());
         let appended = stream.sender.append(
             stream.pool,
             &Frame::Packets(*headers, payload.len()),
             Some(stream.stamp),
             #[inline(always)]
-            |skip, to| payload.copy_to(regions, skip, to),
+            |skip, to| copied = copied.and(payload.copy_to(regions, skip, to)),
         );
+        if let (Some(length), Err(Denied)) = (appended, copied) {
+            stream.sender.take_back(length);
+            return Err(Unsent::Denied);
+        }
         stream.is_broken |= appended.is_none();
         stream.room = stream.room.saturating_sub(appended.ok_or(Unsent::Busy)?);
         Ok(())

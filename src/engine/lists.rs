@@ -2,7 +2,7 @@
 
 use super::slots::read_list;
 use crate::channel::Pieces;
-use crate::memory::{Reach, Regions, Span, SpanMut};
+use crate::memory::{Fault, Reach, RegionSpan, Regions, Span, SpanMut};
 use crate::transport::host::Denied;
 use crate::types::Access;
 
@@ -11,9 +11,9 @@ pub trait Bytes: Copy {
     fn length(self) -> usize;
     /// Panics if the part is not inside.
     fn slice(self, offset: usize, length: usize) -> Self;
-    fn copy_into(self, target: SpanMut<'_>);
+    fn copy_into(self, target: SpanMut<'_>) -> Result<(), Fault>;
     /// As [`SpanMut::fill_in_order`].
-    fn copy_in_order(self, target: SpanMut<'_>);
+    fn copy_in_order(self, target: SpanMut<'_>) -> Result<(), Fault>;
 }
 
 impl Bytes for Span<'_> {
@@ -28,13 +28,13 @@ impl Bytes for Span<'_> {
     }
 
     #[inline(always)]
-    fn copy_into(self, target: SpanMut<'_>) {
-        target.fill_from(self);
+    fn copy_into(self, target: SpanMut<'_>) -> Result<(), Fault> {
+        target.fill_from(self)
     }
 
     #[inline(always)]
-    fn copy_in_order(self, target: SpanMut<'_>) {
-        target.fill_in_order(self);
+    fn copy_in_order(self, target: SpanMut<'_>) -> Result<(), Fault> {
+        target.fill_in_order(self)
     }
 }
 
@@ -50,17 +50,21 @@ impl Bytes for Pieces<'_> {
     }
 
     #[inline(always)]
-    fn copy_into(self, target: SpanMut<'_>) {
-        self.for_each(|at, piece| target.part(at, piece.len()).fill_from(piece.into()));
+    fn copy_into(self, target: SpanMut<'_>) -> Result<(), Fault> {
+        let mut outcome = Ok(());
+        self.for_each(|at, piece| {
+            outcome = outcome.and(target.part(at, piece.len()).fill_from(piece.into()))
+        });
+        outcome
     }
 
     /// The last word lands whole even if a datagram ends inside it.
     #[inline(always)]
-    fn copy_in_order(self, target: SpanMut<'_>) {
+    fn copy_in_order(self, target: SpanMut<'_>) -> Result<(), Fault> {
         let (mut word, body) = ([0; 8], self.len().saturating_sub(8));
         let last = self.part(body, self.len() - body).start(&mut word);
-        self.part(0, body).copy_into(target);
-        target.part(body, last.len()).fill_in_order(last.into());
+        self.part(0, body).copy_into(target)?;
+        target.part(body, last.len()).fill_in_order(last.into())
     }
 }
 
@@ -94,19 +98,15 @@ impl<'a> List<'a> {
     pub fn scatter(self, regions: &Regions, offset: usize, bytes: impl Bytes) -> Result<(), Denied> {
         self.visit(offset, bytes.length(), |reach, within, at, length| {
             let target = regions.writable(reach, Access::LOCAL_WRITE)?;
-            bytes.slice(at, length).copy_into(target.part(within, length));
-            Some(())
+            bytes.slice(at, length).copy_into(target.part(within, length)).ok()
         })
     }
 
-    /// The list must be readable.
     #[inline(never)]
-    fn gather(self, regions: &Regions, offset: usize, to: &mut [u8]) {
-        let copied = self.visit(offset, to.len(), |entry, within, at, part| {
-            regions.readable(entry, Access::empty())?.part(within, part).copy_to(&mut to[at..][..part]);
-            Some(())
-        });
-        debug_assert!(copied.is_ok());
+    fn gather(self, regions: &Regions, offset: usize, to: &mut [u8]) -> Result<(), Denied> {
+        self.visit(offset, to.len(), |entry, within, at, part| {
+            regions.readable(entry, Access::empty())?.part(within, part).copy_to(&mut to[at..][..part]).ok()
+        })
     }
 
     #[inline(never)]
@@ -148,7 +148,7 @@ impl<'a> List<'a> {
 
 /// A packet's payload, already checked.
 pub enum Payload<'a> {
-    Whole(Span<'a>),
+    Whole(RegionSpan<'a>),
     Scattered { list: List<'a>, offset: usize, length: usize },
 }
 
@@ -161,11 +161,11 @@ impl Payload<'_> {
         }
     }
 
-    /// Fills `to` with the bytes from `skip` on.
+    /// Fills `to` with the bytes from `skip` on. It fails if the program has unmapped them.
     #[inline(always)]
-    pub fn copy_to(&self, regions: &Regions, skip: usize, to: &mut [u8]) {
+    pub fn copy_to(&self, regions: &Regions, skip: usize, to: &mut [u8]) -> Result<(), Denied> {
         match *self {
-            Self::Whole(span) => span.part(skip, to.len()).copy_to(to),
+            Self::Whole(span) => span.part(skip, to.len()).copy_to(to).map_err(|Fault| Denied),
             Self::Scattered { list, offset, .. } => list.gather(regions, offset + skip, to),
         }
     }

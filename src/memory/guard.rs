@@ -7,9 +7,7 @@ use core::ops::Range;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, compiler_fence};
 
-/// An access ran into memory that is unmapped, or no longer what was registered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fault;
+use super::access::Fault;
 
 /// The rest of a region stays usable, since a registration cache may put several buffers under one key. With more
 /// holes than this the nearest grows to take in the new one.

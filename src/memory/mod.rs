@@ -1,9 +1,12 @@
 //! Arenas, registered regions, and the one place where a peer's address becomes a pointer.
 
+mod access;
 #[cfg(feature = "std")]
 mod arena;
 #[cfg(feature = "std")]
 mod coverage;
+#[cfg(all(feature = "std", target_arch = "x86_64"))]
+mod faults;
 mod guard;
 #[cfg(feature = "std")]
 pub mod headroom;
@@ -17,11 +20,12 @@ mod span;
 mod userfault;
 mod windows;
 
+pub use access::Fault;
 #[cfg(feature = "std")]
 pub use arena::{Arena, Pages};
 pub use guard::Guard;
 #[cfg(feature = "std")]
 pub use monitor::{Monitor, Watch};
 pub use regions::{MAX_REGIONS, Reach, Region, Regions};
-pub use span::{Span, SpanMut};
+pub use span::{RegionSpan, Span, SpanMut};
 pub use windows::Window;

@@ -39,6 +39,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub struct Monitor {
     /// None where the kernel or a sandbox refuses userfaultfd.
     listener: Option<Listener>,
+    #[cfg(target_arch = "x86_64")]
+    _fault_handler: Option<super::faults::FaultHandler>,
 }
 
 impl Monitor {
@@ -50,7 +52,11 @@ impl Monitor {
         }
         // valgrind lets no other thread run during `munmap`, and has a `memmove` of its own.
         let native = !std::env::var("LD_PRELOAD").is_ok_and(|preloaded| preloaded.contains("vgpreload"));
-        let monitor = Arc::new(Self { listener: if native { Listener::start()? } else { None } });
+        let monitor = Arc::new(Self {
+            listener: if native { Listener::start()? } else { None },
+            #[cfg(target_arch = "x86_64")]
+            _fault_handler: native.then(super::faults::FaultHandler::install),
+        });
         *running = Arc::downgrade(&monitor);
         Ok(monitor)
     }

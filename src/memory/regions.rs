@@ -7,7 +7,7 @@ use alloc::{format, vec};
 use core::ptr::NonNull;
 
 use super::windows::{self, Window};
-use super::{Guard, Span, SpanMut};
+use super::{Guard, RegionSpan, SpanMut};
 use crate::error::{ENOMEM, Error, Result};
 use crate::types::{Access, Binding};
 
@@ -207,8 +207,9 @@ impl Regions {
         Some((self.region(reach.key)?, reach, windows::rights_behind(access)))
     }
 
+    /// The range, if key, domain and bounds are right and the region has `access`.
     #[inline(always)]
-    fn locate(&self, reach: Reach, access: Access) -> Option<*mut u8> {
+    pub fn readable(&self, reach: Reach, access: Access) -> Option<RegionSpan<'_>> {
         let (region, reach, access) = match self.region(reach.key) {
             Some(region) => (region, reach, access),
             None => self.through_window(reach, access)?,
@@ -216,29 +217,19 @@ impl Regions {
         let offset = reach.address.checked_sub(region.address)?;
         let inside = offset <= region.length && u64::from(reach.length) <= region.length - offset;
         let allowed = region.domain == reach.domain && region.access.contains(access);
-        let start = (inside && allowed).then(|| region.start.wrapping_add(offset as usize))?;
-        if let Some(guard) = region.guard {
-            // SAFETY: it lives while the region is in the table.
-            unsafe { guard.as_ref() }
-                .enter(start.addr()..start.addr() + reach.length as usize, || Ok(()))
-                .ok()?;
-        }
-        Some(start)
-    }
-
-    /// The range, if key, domain and bounds are right and the region has `access`.
-    #[inline(always)]
-    pub fn readable(&self, reach: Reach, access: Access) -> Option<Span<'_>> {
-        // SAFETY: the range is inside a region, which stays mapped until `remove` can borrow the table.
-        self.locate(reach, access).map(|start| unsafe { Span::new(start, reach.length as usize) })
+        let start = region.start.wrapping_add(offset as usize);
+        // SAFETY: the range is inside a region, which keeps its memory or its guard until `remove` can borrow the table.
+        (inside && allowed).then(|| unsafe {
+            RegionSpan::new(start, reach.length as usize, region.guard.map(|guard| guard.as_ref()))
+        })
     }
 
     /// Like `readable`, for an `access` that allows writing.
     #[inline(always)]
     pub fn writable(&self, reach: Reach, access: Access) -> Option<SpanMut<'_>> {
-        let start = self.locate(reach, access).filter(|_| access.intersects(WRITING))?;
-        // SAFETY: as in `readable`, and a region with such a right is writable.
-        Some(unsafe { SpanMut::new(start, reach.length as usize) })
+        let bytes = self.readable(reach, access).filter(|_| access.intersects(WRITING))?;
+        // SAFETY: a region with such a right is writable.
+        Some(unsafe { SpanMut::new(bytes) })
     }
 }
 

@@ -4,11 +4,12 @@
 
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
 use std::{fmt, slice};
 
 use crate::error::Result;
-use crate::memory::{Arena, Pages, Span, SpanMut};
+use crate::memory::{Arena, Pages, RegionSpan, SpanMut};
+
+const MAPPED: &str = "a buffer stays mapped";
 
 /// Bytes to register: an [`Arena`], or the caller's own `Vec<u8>` or `Box<[u8]>`, taken over without a copy.
 ///
@@ -34,7 +35,7 @@ pub struct Buffer {
     length: usize,
 }
 
-// SAFETY: the pointer leads into `storage`, and shared access is only by opaque copies and atomic loads.
+// SAFETY: the pointer leads into `storage`, and shared access is only by spans.
 unsafe impl Send for Buffer {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Buffer {}
@@ -104,8 +105,7 @@ impl Buffer {
     #[inline]
     #[track_caller]
     pub fn read(&self, offset: usize, to: &mut [u8]) {
-        // SAFETY: `at` checked the range, and `self` keeps it mapped.
-        unsafe { Span::new(self.at(offset, to.len()), to.len()) }.copy_to(to);
+        self.span(offset, to.len()).copy_to(to).expect(MAPPED);
     }
 
     /// A copy of the bytes in `range`.
@@ -121,15 +121,15 @@ impl Buffer {
     #[inline]
     #[track_caller]
     pub fn write(&self, offset: usize, from: &[u8]) {
-        self.span_mut(offset, from.len()).fill_from(from.into());
+        // SAFETY: all storage is writable, and `get_mut` cannot run while `self` is borrowed.
+        unsafe { SpanMut::new(self.span(offset, from.len())) }.fill_from(from.into()).expect(MAPPED);
     }
 
     /// Loads one byte. If it is the last of a peer's WRITE, later reads see the rest of that WRITE too.
     #[inline]
     #[track_caller]
     pub fn load_u8(&self, offset: usize) -> u8 {
-        // SAFETY: `at` checked that the byte is ours, and no reference covers it while `self` is borrowed.
-        unsafe { AtomicU8::from_ptr(self.at(offset, 1)) }.load(Ordering::Acquire)
+        self.span(offset, 1).load_u8().expect(MAPPED)
     }
 
     /// Loads the word that a peer's atomics work on, or that a local atomic fetched. Its address must be a multiple
@@ -137,8 +137,7 @@ impl Buffer {
     #[inline]
     #[track_caller]
     pub fn load_u64(&self, offset: usize) -> u64 {
-        let word = self.span_mut(offset, 8).as_atomic();
-        word.expect("a 64-bit load needs an address that is a multiple of 8").load(Ordering::Acquire)
+        self.span(offset, 8).load_u64().expect("a 64-bit load needs an address that is a multiple of 8")
     }
 
     /// The bytes as a slice, if nothing shares them: no clone, no part and no region.
@@ -185,15 +184,10 @@ impl Buffer {
 
     #[inline]
     #[track_caller]
-    fn at(&self, offset: usize, length: usize) -> *mut u8 {
-        self.start.wrapping_add(self.bounds(offset..offset.saturating_add(length)).start)
-    }
-
-    #[inline]
-    #[track_caller]
-    fn span_mut(&self, offset: usize, length: usize) -> SpanMut<'_> {
-        // SAFETY: `at` checked the range, all storage is writable, and `get_mut` cannot run while `self` is borrowed.
-        unsafe { SpanMut::new(self.at(offset, length), length) }
+    fn span(&self, offset: usize, length: usize) -> RegionSpan<'_> {
+        let start = self.start.wrapping_add(self.bounds(offset..offset.saturating_add(length)).start);
+        // SAFETY: the range is inside the buffer, and `self` keeps that mapped.
+        unsafe { RegionSpan::new(start, length, None) }
     }
 }
 

@@ -3,9 +3,13 @@
 
 #include <fcntl.h>
 #include <linux/userfaultfd.h>
+#include <setjmp.h>
+#include <signal.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { THIRD = 1 << 16, SIZE = 3 * THIRD };
@@ -89,6 +93,59 @@ static void a_local_buffer_that_was_freed_fails_its_request(void) {
     adv_deregister(source.region);
 }
 
+// The hole is there before the monitor hears of it, and the progress thread is copying all the while.
+static void unmapping_under_traffic_gives_an_error(void) {
+    for (int round = 0; round < 40; round++) {
+        struct side target = offering(b, map());
+        uint32_t op = round % 2 ? ADV_OP_WRITE : ADV_OP_READ, status = ADV_STATUS_SUCCESS;
+        int outstanding = 32;
+        reconnect();
+        for (int i = 0; i < outstanding; i++) post_request(a, aimed(op, target, 0), 0, MEMORY);
+        CHECK(next_completion(a.cq).status == ADV_STATUS_SUCCESS);
+        OK(munmap(target.memory, SIZE));
+        post_request(a, aimed(op, target, 0), 0, MEMORY);
+        while (outstanding--) {
+            uint32_t next = next_completion(a.cq).status;
+            if (status == ADV_STATUS_SUCCESS) status = next;
+        }
+        CHECK(status == ADV_STATUS_REMOTE_ACCESS);
+        adv_deregister(target.region);
+    }
+}
+
+// The kernel reports neither of these.
+static void a_fault_in_a_copy_fails_the_request(void) {
+    struct side target = offering(b, map()), source = offering(a, map());
+    OK(mprotect(target.memory + 4096, 4096, PROT_NONE) || mprotect(source.memory + 4096, 4096, PROT_NONE));
+    CHECK(outcome(a, ADV_OP_WRITE, target, 0) == ADV_STATUS_REMOTE_ACCESS);
+    CHECK(outcome(a, ADV_OP_WRITE, target, 4096) == ADV_STATUS_REMOTE_ACCESS);
+    CHECK(outcome(a, ADV_OP_READ, target, 0) == ADV_STATUS_REMOTE_ACCESS);
+    CHECK(outcome(a, ADV_OP_FETCH_ADD, target, 4096) == ADV_STATUS_REMOTE_ACCESS);
+    CHECK(outcome(source, ADV_OP_WRITE, b, 0) == ADV_STATUS_LOCAL_PROTECTION);
+    CHECK(outcome(source, ADV_OP_READ, b, 0) == ADV_STATUS_LOCAL_PROTECTION);
+    adv_deregister(target.region), adv_deregister(source.region);
+
+    int file = memfd_create("shrinks", MFD_CLOEXEC);
+    OK(ftruncate(file, SIZE));
+    target = offering(b, mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+    OK(ftruncate(file, 0));
+    CHECK(outcome(a, ADV_OP_WRITE, target, 0) == ADV_STATUS_REMOTE_ACCESS);
+    adv_deregister(target.region);
+}
+
+static sigjmp_buf rescue;
+
+static void on_own_fault(int signal) { siglongjmp(rescue, signal); }
+
+static void the_programs_own_faults_go_where_they_went_before(void) {
+    volatile uint8_t *forbidden = map_at(NULL, 1, PROT_NONE);
+    if (sigsetjmp(rescue, 1) == 0) CHECK(*forbidden && !"reached");
+
+    int status;
+    if (fork() == 0) setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0}), raise(SIGBUS), _exit(0);
+    CHECK(wait(&status) > 0 && WIFSIGNALED(status) && WTERMSIG(status) == SIGBUS);
+}
+
 static int watch(int monitor, uint8_t *memory) {
     struct uffdio_register request = {.range = {(uintptr_t)memory, SIZE}, .mode = UFFDIO_REGISTER_MODE_WP};
     return ioctl(monitor, UFFDIO_REGISTER, &request);
@@ -105,8 +162,14 @@ static void another_monitor_keeps_its_memory_and_gets_ours_afterwards(int monito
 }
 
 int main(void) {
+    signal(SIGSEGV, on_own_fault);
     a = open_side(NULL, NULL), b = open_side(NULL, NULL);
     registration_refuses_what_it_could_not_use_and_touches_nothing();
+    the_programs_own_faults_go_where_they_went_before();
+#ifdef __x86_64__
+    a_fault_in_a_copy_fails_the_request();
+    unmapping_under_traffic_gives_an_error();
+#endif
     int monitor = syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY);
     if (monitor < 0) return SKIPPED;
     OK(ioctl(monitor, UFFDIO_API, &(struct uffdio_api){.api = UFFD_API}));
@@ -114,5 +177,6 @@ int main(void) {
     a_local_buffer_that_was_freed_fails_its_request();
     another_monitor_keeps_its_memory_and_gets_ours_afterwards(monitor);
     close_side(a), close_side(b);
+    CHECK(signal(SIGSEGV, SIG_DFL) == on_own_fault && signal(SIGBUS, SIG_DFL) == SIG_DFL);
     return 0;
 }
