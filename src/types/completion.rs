@@ -11,7 +11,7 @@ codes! {
         SUCCESS = 0,
         /// The message does not fit the local buffers.
         LOCAL_LENGTH = 1,
-        /// The receive is too short for the message, or the request does not suit this queue pair.
+        /// The request does not suit this queue pair.
         LOCAL_OPERATION = 2,
         /// A local buffer is outside its region, or the region lacks a right.
         LOCAL_PROTECTION = 4,
@@ -21,13 +21,13 @@ codes! {
         WINDOW = 6,
         /// The peer's answer does not match the request.
         BAD_RESPONSE = 7,
-        /// The peer's WRITE with immediate data broke a local protection.
+        /// The peer's WRITE with immediate data was refused here.
         LOCAL_ACCESS = 8,
-        /// The peer found the request invalid.
+        /// The peer found the request invalid, or its receive too short.
         REMOTE_INVALID_REQUEST = 9,
-        /// The peer refused the key, bounds or rights. On a receive: the peer's WRITE was refused here.
+        /// The peer refused the key, bounds or rights.
         REMOTE_ACCESS = 10,
-        /// The peer's receive is too short or wrong, or it failed for a reason of its own.
+        /// The peer's receive is wrong, or it failed for a reason of its own.
         REMOTE_OPERATION = 11,
         /// The peer never answered.
         RETRY_EXCEEDED = 12,
@@ -44,15 +44,15 @@ impl Status {
         match self {
             Self::SUCCESS => c"success",
             Self::LOCAL_LENGTH => c"the message is longer than the receive buffer: post larger receives (UD needs 40 bytes more than the message)",
-            Self::LOCAL_OPERATION => c"the message is longer than the receive buffer: post larger receives. If this was no receive, the request does not suit this queue pair: check its operation against the queue pair's type and read depth",
+            Self::LOCAL_OPERATION => c"the request does not suit this queue pair: check its operation against the queue pair's type and read depth",
             Self::LOCAL_PROTECTION => c"a local buffer is not inside the region that its lkey names, or that region is deregistered, in another protection domain, or lacks LOCAL_WRITE",
             Self::FLUSHED => c"the queue pair was already in the error state, or was disconnected: the first failed completion or the asynchronous event has the cause",
             Self::WINDOW => c"the window cannot be bound or invalidated: check its key and domain, that the range lies in a region with WINDOW_BIND (and LOCAL_WRITE, for writing), that a type 2 window was invalidated since its last bind, and that only type 2 is invalidated",
             Self::BAD_RESPONSE => c"the peer's answer does not match the request: check that both sides use the same path MTU",
             Self::LOCAL_ACCESS => c"the peer wrote outside a region or without the right: check the address and rkey that it was given",
             Self::REMOTE_INVALID_REQUEST => c"the peer found the request invalid: its receive buffer is too short, its queue pair does not allow the operation, an atomic is not 8-byte aligned, or the two sides' path MTUs or read depths differ",
-            Self::REMOTE_ACCESS => c"the peer refused access: check the rkey, that address and length lie inside its region, and that the region has the REMOTE_ right for this operation. On a receive, this side refused the peer's WRITE with immediate data for one of those causes",
-            Self::REMOTE_OPERATION => c"the peer could not carry the request out: usually its receive buffer is too short, has a bad lkey or lacks LOCAL_WRITE",
+            Self::REMOTE_ACCESS => c"the peer refused access: check the rkey, that address and length lie inside its region, and that the region has the REMOTE_ right for this operation",
+            Self::REMOTE_OPERATION => c"the peer could not carry the request out: usually its receive buffer has a bad lkey or lacks LOCAL_WRITE. From Soft-RoCE, it may also be too short",
             Self::RETRY_EXCEEDED => c"the peer never answered: it has exited or failed, it is not connected to this queue pair, a firewall drops its UDP port, or the path MTU is above the network's",
             Self::RNR_RETRY_EXCEEDED => c"the peer had no receive posted: post receives before the sender starts, or set rnr_retry to 7 to wait without limit",
             _ => c"the device reported a failure of its own: see the vendor error and the kernel log",

@@ -24,6 +24,9 @@ cases! {
     a_dead_peer_exhausts_retries [NAKS],
     a_remote_fault_spares_earlier_requests [NAKS],
     a_local_fault_spares_earlier_requests [NAKS],
+    a_remote_fault_spares_an_earlier_read [SOFTWARE],
+    a_refused_write_with_immediate_fails_its_receive [SOFTWARE],
+    the_error_state_ends_a_read_at_once [SOFTWARE],
 }
 
 /// Several packets at any MTU, so that a check of the first alone would let some through.
@@ -176,9 +179,10 @@ fn a_receive_that_is_too_short(hosts: &Hosts<'_>) {
         b.expect(1, to.sge(0, size - 1));
         b.expect(2, to.whole());
         a.post(Work::send(from.whole()));
-        // NICs give the first of each pair, and Soft-RoCE and the software devices the second.
+        // The specification has the first of each pair, and Soft-RoCE the second.
         let status = hosts.b.next(&b.recv_cq).status;
         assert!([Status::LOCAL_LENGTH, Status::LOCAL_OPERATION].contains(&status), "{status:?}");
+        assert!(status == Status::LOCAL_LENGTH || !hosts.have(Needs::SOFTWARE));
         b.receive_ends(2, Status::FLUSHED);
         if hosts.have(Needs::NAKS) {
             let by_length = status == Status::LOCAL_LENGTH;
@@ -241,6 +245,39 @@ fn a_remote_fault_spares_earlier_requests(hosts: &Hosts<'_>) {
 
 fn a_local_fault_spares_earlier_requests(hosts: &Hosts<'_>) {
     fail_in_mid_batch(hosts, Status::LOCAL_PROTECTION);
+}
+
+fn a_remote_fault_spares_an_earlier_read(hosts: &Hosts<'_>) {
+    let (a, b) = hosts.pair();
+    let (local, remote) = (hosts.a.buffer(60_000), hosts.b.buffer(60_000).filled(1));
+    let outside = Work::new(Op::WRITE, local.sge(0, 8)).at(&remote, 60_000).id(1);
+    a.try_post(&[Work::new(Op::READ, local.whole()).at(&remote, 0), outside]).unwrap();
+    a.sent(0);
+    a.send_ends(1, Status::REMOTE_ACCESS);
+    assert!(local.contents() == remote.contents());
+    await_error_state(&b);
+}
+
+fn a_refused_write_with_immediate_fails_its_receive(hosts: &Hosts<'_>) {
+    let (a, b) = hosts.pair();
+    let (from, to) = (hosts.a.buffer(8), hosts.b.buffer(8));
+    b.expect(1, to.whole());
+    a.post(Work::new(Op::WRITE_WITH_IMMEDIATE, from.whole()).at(&to, 1));
+    a.send_ends(0, Status::REMOTE_ACCESS);
+    b.receive_ends(1, Status::LOCAL_ACCESS);
+}
+
+fn the_error_state_ends_a_read_at_once(hosts: &Hosts<'_>) {
+    const LONG: usize = 8 << 20;
+    let (a, b) =
+        hosts.pair_with(&with(|config: &mut QpConfig| (config.timeout, config.retry_count) = (12, 3)));
+    let (local, remote) = (hosts.a.buffer(LONG), hosts.b.buffer(LONG));
+    a.post(Work::new(Op::READ, local.whole()).at(&remote, 0));
+    hosts.b.until("the first answer", || (b.qp.counters().unwrap().bytes_sent > 0).then_some(()));
+    b.qp.modify(&QpState::Error.into()).unwrap();
+    let sent = b.qp.counters().unwrap().bytes_sent;
+    hosts.a.next(&a.send_cq);
+    assert_eq!(b.qp.counters().unwrap().bytes_sent, sent);
 }
 
 fn fail_in_mid_batch(hosts: &Hosts<'_>, status: Status) {

@@ -118,7 +118,10 @@ fn requests_that_make_no_sense_are_refused() {
         Case::new(WRITE).with(|case| (case.length, case.headers.reth.length) = (MTU + 4, MTU as u32 + 4)),
     );
     invalid(Case::new(READ).with(|case| case.headers.reth.length = u32::MAX));
-    invalid(Case::new(FETCH_ADD).aimed_at(Place::Open, 4));
+    // Misalignment is found before the key and the bounds are looked at.
+    for (place, offset) in [(Place::Open, 4), (Place::Open, -1), (Place::Deregistered, 1)] {
+        invalid(Case::new(FETCH_ADD).aimed_at(place, offset));
+    }
     // The middle of a WRITE that never began.
     invalid(Case::new(7).with(|case| case.length = MTU));
     Case::new(WRITE)
@@ -153,6 +156,27 @@ fn a_right_packet_from_another_address_changes_nothing() {
 }
 
 #[test]
+fn a_repeated_read_gets_only_what_was_accepted() {
+    let accepted = || {
+        let case = Case::new(READ).with(|case| case.headers.reth.length = 2 * MTU as u32);
+        case.rig.deliver(&case.rig.peer, &case.packet());
+        assert_eq!(case.rig.answers().len(), 2);
+        case
+    };
+    let second_packet = |case: &mut Case| case.headers.bth.psn += 1;
+    accepted().aimed_at(Place::Open, 0).is_carried_out();
+    accepted().aimed_at(Place::Open, MTU as i64).with(second_packet).is_carried_out();
+    for changed in [
+        accepted().aimed_at(Place::ReadOnly, 0),
+        accepted().aimed_at(Place::Open, 8),
+        accepted().aimed_at(Place::Open, 0).with(second_packet),
+        accepted().with(|case| case.headers.reth.length += 1),
+    ] {
+        changed.is_refused("dropped_access", None);
+    }
+}
+
+#[test]
 fn unauthorised_requests_are_refused() {
     for code in [WRITE, READ, COMPARE_SWAP, FETCH_ADD, UC_WRITE] {
         let refused =
@@ -160,7 +184,8 @@ fn unauthorised_requests_are_refused() {
         for place in [Place::Private, Place::OtherDomain, Place::Deregistered] {
             refused(Case::new(code).aimed_at(place, 0));
         }
-        for offset in [-8, -1, REGION_LEN as i64 - 7, REGION_LEN as i64] {
+        let suits = |offset: &i64| offset % 8 == 0 || ![COMPARE_SWAP, FETCH_ADD].contains(&code);
+        for offset in [-8, -1, REGION_LEN as i64 - 7, REGION_LEN as i64].into_iter().filter(suits) {
             refused(Case::new(code).aimed_at(Place::Open, offset));
         }
         refused(Case::new(code).with(|case| case.headers.reth.rkey ^= 1 << 31));

@@ -16,22 +16,31 @@ const NO_PSN: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Content {
-    /// What remains to be read.
+    /// What to read.
     Read(Reth),
     /// What the word held.
     Atomic(u64),
 }
 
-/// A [`Content`] and its progress, packed because every RC queue pair has room for sixteen.
+/// A request that was accepted, packed because every queue pair has room for sixteen.
+#[derive(Clone, Copy, Debug)]
+struct Accepted {
+    /// For an atomic, only its address, which holds the result.
+    range: Reth,
+    /// Its first, or `NO_PSN`.
+    psn: u32,
+    is_atomic: bool,
+}
+
+/// What remains to be sent for the accepted request in `slot`.
 #[derive(Clone, Copy, Debug)]
 struct Answer {
-    /// For an atomic, only its address, which holds the result.
-    rest: Reth,
-    is_atomic: bool,
-    /// Nothing of it has been sent yet.
-    starts: bool,
+    slot: u8,
     /// Of its next packet.
     psn: Psn,
+    length: u32,
+    /// Nothing of it has been sent yet.
+    starts: bool,
     repeated: bool,
 }
 
@@ -39,16 +48,16 @@ struct Answer {
 pub struct Answers {
     /// In PSN order. It never grows past its first capacity.
     queue: VecDeque<Answer>,
-    /// The latest atomics, so that a repeated one is answered and not executed again.
-    result_psns: [u32; DEPTH],
-    results: [u64; DEPTH],
-    next_result: usize,
+    /// The latest requests. Only these are answered again, and an atomic without being executed again.
+    accepted: [Accepted; DEPTH],
+    next_slot: usize,
 }
 
 impl Answers {
     pub fn new(parameters: &Parameters) -> Self {
         let queue = VecDeque::with_capacity(if parameters.qp_type == QpType::Rc { DEPTH } else { 0 });
-        Self { queue, result_psns: [NO_PSN; DEPTH], results: [0; DEPTH], next_result: 0 }
+        let unused = Accepted { range: Reth::default(), psn: NO_PSN, is_atomic: false };
+        Self { queue, accepted: [unused; DEPTH], next_slot: 0 }
     }
 
     #[inline]
@@ -62,41 +71,60 @@ impl Answers {
 
     /// Whether the requester stays within the agreed depth by asking for one more.
     pub fn has_room(&self, parameters: &Parameters) -> bool {
-        let depth = usize::from(parameters.responder_depth).min(DEPTH);
+        // NICs round the depth that they were given up to a power of two.
+        let depth = match parameters.responder_depth {
+            0 => 0,
+            agreed => usize::from(agreed).next_power_of_two().min(DEPTH),
+        };
         // The requester may have had the first copy of a repeated answer after all.
         self.queue.len() < depth || self.queue.iter().filter(|answer| !answer.repeated).count() < depth
     }
 
     /// Queues the answer to a new request.
     pub fn push(&mut self, psn: Psn, content: Content) {
-        if let Content::Atomic(result) = content {
-            (self.result_psns[self.next_result], self.results[self.next_result]) = (psn.get(), result);
-            self.next_result = (self.next_result + 1) % DEPTH;
-        }
-        self.enqueue(psn, content, false);
-    }
-
-    /// Queues the answer to a repeated request. The requester has gone back, and will ask for the later ones again.
-    pub fn repeat(&mut self, parameters: &Parameters, psn: Psn, content: Content) {
-        self.queue.retain(|answer| !psn.is_before(answer.psn + parameters.packets_in(answer.rest.length)));
-        self.enqueue(psn, content, true);
-    }
-
-    fn enqueue(&mut self, psn: Psn, content: Content, repeated: bool) {
-        if self.queue.len() == DEPTH {
-            self.queue.pop_front();
-        }
-        let (rest, is_atomic) = match content {
+        let (range, is_atomic) = match content {
             Content::Read(range) => (range, false),
             Content::Atomic(result) => (Reth { address: result, ..Reth::default() }, true),
         };
-        self.queue.push_back(Answer { rest, is_atomic, starts: true, psn, repeated });
+        let slot = self.next_slot;
+        while self.queue.front().is_some_and(|oldest| usize::from(oldest.slot) == slot) {
+            self.queue.pop_front();
+        }
+        (self.accepted[slot], self.next_slot) =
+            (Accepted { range, psn: psn.get(), is_atomic }, (slot + 1) % DEPTH);
+        self.enqueue(Answer { slot: slot as u8, psn, length: range.length, starts: true, repeated: false });
     }
 
-    /// What the atomic with this PSN returned. The newest counts, since PSNs come round again.
-    pub fn result_of(&self, psn: Psn) -> Option<u64> {
-        let mut newest_first = (1..=DEPTH).map(|age| (self.next_result + DEPTH - age) % DEPTH);
-        newest_first.find(|&slot| self.result_psns[slot] == psn.get()).map(|slot| self.results[slot])
+    /// Queues the answer again, if `psn` and `read` repeat some of an accepted READ, or without `read` an atomic.
+    ///
+    /// A wrong repeat does not end the connection, so serving any other would let the peer try key after key.
+    pub fn repeat(&mut self, parameters: &Parameters, psn: Psn, read: Option<Reth>) -> bool {
+        let is_repeated = |&slot: &usize| {
+            let Accepted { range: whole, psn: first, is_atomic } = self.accepted[slot];
+            let Some(part) = read else { return is_atomic && first == psn.get() };
+            let packets = psn.since(Psn::new(first));
+            let skipped = u64::from(packets) * u64::from(parameters.mtu);
+            (first != NO_PSN && !is_atomic && packets < parameters.packets_in(whole.length))
+                && (part.rkey, part.address) == (whole.rkey, whole.address.wrapping_add(skipped))
+                && skipped + u64::from(part.length) <= u64::from(whole.length)
+        };
+        // The newest counts, since PSNs come round again.
+        let Some(slot) = (1..=DEPTH).map(|age| (self.next_slot + DEPTH - age) % DEPTH).find(is_repeated)
+        else {
+            return false;
+        };
+        // The requester has gone back, and will ask for the later ones again.
+        self.queue.retain(|answer| !psn.is_before(answer.psn + parameters.packets_in(answer.length)));
+        let length = read.map_or(0, |part| part.length);
+        self.enqueue(Answer { slot: slot as u8, psn, length, starts: true, repeated: true });
+        true
+    }
+
+    fn enqueue(&mut self, answer: Answer) {
+        if self.queue.len() == DEPTH {
+            self.queue.pop_front();
+        }
+        self.queue.push_back(answer);
     }
 
     /// Sends what it can. If a region has gone since its READ was accepted, it gives up and returns the PSN.
@@ -114,22 +142,24 @@ impl Answers {
             let mut headers =
                 Headers::new(Opcode::ATOMIC_ACKNOWLEDGE, common.parameters.remote_qpn, answer.psn);
             headers.aeth.msn = msn;
-            let (rest, mut source) = (answer.rest, Source::Nothing);
-            let length = rest.length.min(host.payload_limit(common.parameters.mtu));
-            if answer.is_atomic {
-                headers.atomic = rest.address;
+            let (Accepted { range, psn: first, is_atomic }, mut source) =
+                (self.accepted[usize::from(answer.slot)], Source::Nothing);
+            let length = answer.length.min(host.payload_limit(common.parameters.mtu));
+            if is_atomic {
+                headers.atomic = range.address;
             } else {
                 headers.bth.opcode =
-                    Opcode::read_response(Position::new(answer.starts, length == rest.length));
-                source = Source::Region(Reth { length, ..rest });
+                    Opcode::read_response(Position::new(answer.starts, length == answer.length));
+                let skipped = answer.psn.since(Psn::new(first)) * common.parameters.mtu;
+                source = Source::Region(Reth {
+                    address: range.address.wrapping_add(skipped.into()),
+                    length,
+                    ..range
+                });
             }
             match common.send(host, &headers, source, now) {
-                Ok(()) if length < rest.length => {
-                    answer.rest = Reth {
-                        address: rest.address.wrapping_add(length.into()),
-                        length: rest.length - length,
-                        ..rest
-                    };
+                Ok(()) if length < answer.length => {
+                    answer.length -= length;
                     (answer.starts, answer.psn) = (false, answer.psn + common.parameters.packets_in(length));
                 }
                 Ok(()) => drop(self.queue.pop_front()),

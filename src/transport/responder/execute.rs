@@ -15,7 +15,9 @@ pub enum Refusal {
     Invalid,
     /// Its key, bounds or rights are wrong.
     Access,
-    /// The receive is too short or its own buffers are wrong, and it has completed with an error.
+    /// The receive is too short, and has completed with an error.
+    ShortReceive,
+    /// The receive's own buffers are wrong, and it has completed with an error.
     BadReceive,
 }
 
@@ -114,12 +116,12 @@ impl Executor {
         let offset = if is_datagram { GRH_LEN as u32 } else { received };
         let received = offset + arrival.payload_len;
         if received > receive.capacity.min(MAX_MESSAGE) {
-            // As on Soft-RoCE, a datagram leaves the receive for the next, and the status is not LOCAL_LENGTH.
+            // Anyone can send a datagram, so one that is too long only leaves the receive for the next.
             if is_datagram {
                 return Err(Refusal::NotReady);
             }
-            self.end_receive(host, failed(parameters, receive, Status::LOCAL_OPERATION), true);
-            return Err(Refusal::BadReceive);
+            self.end_receive(host, failed(parameters, receive, Status::LOCAL_LENGTH), true);
+            return Err(Refusal::ShortReceive);
         }
         let header_type = if is_datagram { host.store_grh() } else { Ok(0) };
         if header_type.is_err() || host.store_payload(Sink::Receive { offset }).is_err() {
@@ -193,22 +195,24 @@ impl Executor {
         if operation == Operation::AtomicWrite {
             return write_word(parameters, host, headers);
         }
+        if !range.address.is_multiple_of(8) {
+            return Err(Refusal::Invalid);
+        }
         authorise(parameters, host, range, Access::REMOTE_ATOMIC)?;
         let update = |old: u64| match operation {
             Operation::FetchAdd => Some(old.wrapping_add(headers.atomic)),
             _ => (old == headers.compare).then_some(headers.atomic),
         };
-        // With the access allowed, only a misaligned word is left to go wrong.
         host.update_word(range, Access::REMOTE_ATOMIC, update)
             .map(Content::Atomic)
-            .map_err(|_| Refusal::Invalid)
+            .map_err(|_| Refusal::Access)
     }
 
     /// Tells the receive that a refused WRITE with immediate data was meant for.
     #[cold]
     pub fn fail_receive(&mut self, parameters: &Parameters, host: &mut impl Queues) {
         if let Ok(receive) = self.hold_receive(host) {
-            self.end_receive(host, failed(parameters, receive, Status::REMOTE_ACCESS), true);
+            self.end_receive(host, failed(parameters, receive, Status::LOCAL_ACCESS), true);
         }
     }
 
@@ -264,7 +268,7 @@ fn write_word(
         return Err(Refusal::Invalid);
     }
     authorise(parameters, host, range, Access::REMOTE_WRITE)?;
-    host.update_word(range, Access::REMOTE_WRITE, |_| Some(value)).map_err(|_| Refusal::Invalid)?;
+    host.update_word(range, Access::REMOTE_WRITE, |_| Some(value)).map_err(|_| Refusal::Access)?;
     Ok(Content::Read(Reth::default()))
 }
 

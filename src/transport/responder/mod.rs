@@ -8,7 +8,7 @@ use execute::{Executor, Refusal};
 
 use super::common::{Common, Failure};
 use super::host::{Inbound, Outbound, Queues, Source};
-use super::{Arrival, Blocked, MAX_MESSAGE, Parameters};
+use super::{Arrival, Blocked, Parameters};
 use crate::time::{Instant, Interval};
 use crate::types::{Access, EventKind, QpState, QpType};
 use crate::wire::{Aeth, Headers, Nak, Opcode, Operation, Psn, Syndrome};
@@ -39,8 +39,10 @@ pub struct Responder {
     completed_receive: bool,
     /// Since the last NAK: the latest PSN that was dropped for not being the expected one.
     skipped: Option<Psn>,
-    /// The NAK that ended the connection.
+    /// The NAK that ends the connection, once the requests before it have their answers.
     refused: Option<Nak>,
+    /// What tells the program of it then.
+    refusal_event: Option<EventKind>,
     executor: Executor,
     answers: Answers,
 }
@@ -55,6 +57,7 @@ impl Responder {
             completed_receive: false,
             skipped: None,
             refused: None,
+            refusal_event: None,
             executor: Executor::default(),
             answers: Answers::new(parameters),
         }
@@ -76,7 +79,7 @@ impl Responder {
         if common.parameters.qp_type != QpType::Rc {
             return self.on_unreliable(common, host, arrival);
         }
-        if bth.psn != self.expected {
+        if bth.psn != self.expected || self.refused.is_some() {
             return self.on_out_of_sequence(common, host, arrival);
         }
         let outcome = if bth.opcode.has_payload() {
@@ -132,15 +135,21 @@ impl Responder {
             Refusal::Invalid => (Nak::InvalidRequest, Some(EventKind::QP_INVALID_REQUEST)),
             Refusal::Access => (Nak::RemoteAccess, Some(EventKind::QP_ACCESS)),
             // The receive's completion tells the program.
+            Refusal::ShortReceive => (Nak::InvalidRequest, None),
             Refusal::BadReceive => (Nak::RemoteOperation, None),
         };
         common.counters.dropped_access += u64::from(refusal == Refusal::Access);
         common.counters.dropped_malformed += u64::from(refusal == Refusal::Invalid);
-        (self.owed, self.refused) = (Owed::Nak(Syndrome::Nak(nak)), Some(nak));
-        common.state = QpState::Error;
+        (self.owed, self.refused, self.refusal_event) = (Owed::Nak(Syndrome::Nak(nak)), Some(nak), event);
         common.failure.get_or_insert(Failure::Refusal(nak));
-        if let Some(event) = event {
-            host.raise(event);
+        self.fail_once_answered(common, host);
+    }
+
+    /// In the error state no byte may be read, so a refusal leads there only after the READs before it.
+    fn fail_once_answered(&mut self, common: &mut Common, host: &mut impl Queues) {
+        if self.refused.is_some() && self.answers.is_empty() {
+            common.state = QpState::Error;
+            self.refusal_event.take().into_iter().for_each(|event| host.raise(event));
         }
     }
 
@@ -154,6 +163,11 @@ impl Responder {
     #[cold]
     fn on_out_of_sequence(&mut self, common: &mut Common, host: &mut impl Inbound, arrival: &Arrival<'_>) {
         let psn = arrival.headers.bth.psn;
+        if self.refused.is_some() && !psn.is_before(self.expected) {
+            common.counters.dropped_out_of_sequence += 1;
+            self.repeat_refusal(self.expected);
+            return self.fail_once_answered(common, host);
+        }
         if psn.is_before(self.expected) {
             common.counters.duplicates += 1;
             if self.expected.since(psn) >= arrival.packets {
@@ -172,27 +186,23 @@ impl Responder {
 
     fn on_duplicate(&mut self, common: &mut Common, host: &mut impl Inbound, headers: &Headers) {
         let (parameters, psn, range) = (&common.parameters, headers.bth.psn, headers.reth);
-        let content = match headers.bth.opcode.operation() {
+        let is_answered = match headers.bth.opcode.operation() {
             Operation::ReadRequest => {
-                let was_asked = range.length <= MAX_MESSAGE
-                    && parameters.packets_in(range.length) <= self.expected.since(psn);
-                let allowed =
-                    was_asked && execute::authorise(parameters, host, &range, Access::REMOTE_READ).is_ok();
+                let allowed = execute::authorise(parameters, host, &range, Access::REMOTE_READ).is_ok()
+                    && self.answers.repeat(parameters, psn, Some(range));
                 common.counters.dropped_access += u64::from(!allowed);
-                allowed.then_some(Content::Read(range))
+                allowed
             }
-            Operation::AtomicWrite => Some(Content::Read(Default::default())),
-            Operation::CompareSwap | Operation::FetchAdd => self.answers.result_of(psn).map(Content::Atomic),
+            Operation::AtomicWrite => self.answers.repeat(parameters, psn, Some(Default::default())),
+            Operation::CompareSwap | Operation::FetchAdd => self.answers.repeat(parameters, psn, None),
             _ => {
                 if !matches!(self.owed, Owed::Nak(_)) {
                     self.owed = Owed::Ack;
                 }
-                None
+                return;
             }
         };
-        if let Some(content) = content {
-            self.answers.repeat(parameters, psn, content);
-        } else if common.framed && !headers.bth.opcode.has_payload() {
+        if !is_answered && common.framed {
             // A requester in a channel has no timer that would end its wait.
             self.owed = Owed::Nak(Syndrome::Nak(Nak::Sequence));
         }
@@ -220,9 +230,10 @@ impl Responder {
             Refusal::NotReady => counters.dropped_no_receive += 1,
             Refusal::Invalid => counters.dropped_malformed += 1,
             Refusal::Access => counters.dropped_access += 1,
-            Refusal::BadReceive => {
-                (common.state, common.failure) =
-                    (QpState::Error, Some(Failure::Refusal(Nak::RemoteOperation)))
+            Refusal::ShortReceive | Refusal::BadReceive => {
+                let nak =
+                    if refusal == Refusal::ShortReceive { Nak::InvalidRequest } else { Nak::RemoteOperation };
+                (common.state, common.failure) = (QpState::Error, Some(Failure::Refusal(nak)));
             }
         }
     }
@@ -262,11 +273,19 @@ impl Responder {
         if self.answers.is_empty() {
             return Blocked::Idle;
         }
-        self.answers.send(common, host, self.msn, now).unwrap_or_else(|psn| {
+        if common.state == QpState::Error {
+            self.answers.clear();
+            // An ACK for a later request would pass the READs off as lost.
+            self.owed = Owed::Nothing;
+            return Blocked::Idle;
+        }
+        let blocked = self.answers.send(common, host, self.msn, now).unwrap_or_else(|psn| {
             self.expected = psn;
             self.refuse(common, host, Refusal::Access);
             Blocked::Idle
-        })
+        });
+        self.fail_once_answered(common, host);
+        blocked
     }
 
     #[inline]
