@@ -167,6 +167,9 @@
 // It is fully working.
 #define ADV_STATE_READY_TO_SEND 3
 
+// UC or UD after a send has failed: it still receives, and flushes sends until it is made READY_TO_SEND again.
+#define ADV_STATE_SEND_QUEUE_ERROR 5
+
 // It has failed or is disconnected: every request completes as flushed.
 #define ADV_STATE_ERROR 6
 

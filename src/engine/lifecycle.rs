@@ -193,7 +193,7 @@ impl<L: Link, H: Host> Engine<L, H> {
                 pair.connected_to = changes.destination.map(|address| (address, psn.get()));
                 peer.into_iter().for_each(|key| self.join(key, index));
             }
-            QpState::ReadyToReceive | QpState::ReadyToSend => {}
+            QpState::ReadyToReceive | QpState::ReadyToSend | QpState::SendQueueError => {}
             QpState::Error => {
                 transport.fail();
                 transport.hurry();
@@ -211,12 +211,15 @@ impl<L: Link, H: Host> Engine<L, H> {
 }
 
 fn check_transition(qp_type: QpType, from: QpState, to: QpState, changes: &QpAttributes) -> Result<()> {
-    use QpState::{Error as Failed, Init, ReadyToReceive, ReadyToSend, Reset};
+    use QpState::{Error as Failed, Init, ReadyToReceive, ReadyToSend, Reset, SendQueueError};
     let stays = changes.state.is_none() || from == to && to != ReadyToReceive;
     if !stays
         && !matches!(
             (from, to),
-            (_, Reset | Failed) | (Reset, Init) | (Init, ReadyToReceive) | (ReadyToReceive, ReadyToSend)
+            (_, Reset | Failed)
+                | (Reset, Init)
+                | (Init, ReadyToReceive)
+                | (ReadyToReceive | SendQueueError, ReadyToSend)
         )
     {
         return Err(Error::invalid(format!(

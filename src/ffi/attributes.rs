@@ -126,8 +126,14 @@ impl adv_qp_attributes {
 }
 
 fn state(number: u32) -> Result<QpState> {
-    let states =
-        [QpState::Reset, QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend, QpState::Error];
+    let states = [
+        QpState::Reset,
+        QpState::Init,
+        QpState::ReadyToReceive,
+        QpState::ReadyToSend,
+        QpState::SendQueueError,
+        QpState::Error,
+    ];
     let found = states.into_iter().find(|&state| state as u32 == number);
     found.ok_or_else(|| Error::invalid(format!("state is {number}, which is not one of ADV_STATE_")))
 }

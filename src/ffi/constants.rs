@@ -105,6 +105,8 @@ pub const ADV_STATE_INIT: u32 = 1;
 pub const ADV_STATE_READY_TO_RECEIVE: u32 = 2;
 /// It is fully working.
 pub const ADV_STATE_READY_TO_SEND: u32 = 3;
+/// UC or UD after a send has failed: it still receives, and flushes sends until it is made READY_TO_SEND again.
+pub const ADV_STATE_SEND_QUEUE_ERROR: u32 = 5;
 /// It has failed or is disconnected: every request completes as flushed.
 pub const ADV_STATE_ERROR: u32 = 6;
 
@@ -242,6 +244,7 @@ assert_twins! {
     ADV_STATE_INIT = QpState::Init as u32,
     ADV_STATE_READY_TO_RECEIVE = QpState::ReadyToReceive as u32,
     ADV_STATE_READY_TO_SEND = QpState::ReadyToSend as u32,
+    ADV_STATE_SEND_QUEUE_ERROR = QpState::SendQueueError as u32,
     ADV_STATE_ERROR = QpState::Error as u32,
     ADV_WIRE_ROCE = crate::Wire::Roce as u32,
     ADV_WIRE_CHANNEL = crate::Wire::Channel as u32,

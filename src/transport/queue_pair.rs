@@ -117,9 +117,15 @@ impl QueuePair {
         self.common.state = QpState::ReadyToReceive;
     }
 
-    /// Moves to ReadyToSend.
+    /// Moves to ReadyToSend. From SendQueueError it keeps its sequence.
     pub fn start_sending(&mut self, first: Psn) {
-        self.requester.start(first);
+        match self.common.state {
+            QpState::SendQueueError => {
+                self.common.failure = None;
+                self.requester.resume();
+            }
+            _ => self.requester.start(first),
+        }
         self.common.state = QpState::ReadyToSend;
     }
 
@@ -207,6 +213,9 @@ impl QueuePair {
     #[cold]
     fn accepts_early_or_late(&mut self, host: &mut impl Queues, arrival: &Arrival<'_>) -> bool {
         let is_response = arrival.headers.bth.opcode.is_response();
+        if self.common.state == QpState::SendQueueError {
+            return !is_response;
+        }
         if self.common.state == QpState::ReadyToReceive && !is_response {
             if !core::mem::replace(&mut self.heard_from_peer, true)
                 && self.common.parameters.qp_type != QpType::Ud

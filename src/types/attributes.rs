@@ -59,6 +59,8 @@ pub enum QpState {
     ReadyToReceive = 2,
     /// Fully working.
     ReadyToSend = 3,
+    /// UC or UD after a send has failed: it still receives, and flushes sends until it is made ReadyToSend again.
+    SendQueueError = 5,
     /// Failed or disconnected: every request completes as flushed.
     Error = 6,
 }

@@ -79,7 +79,7 @@ static void wrong_values_are_named(struct side s) {
     REFUSED(QP_WITH(.retry_count = 8), EINVAL, "retry_count");
     REFUSED(QP_WITH(.timeout = 256 + 14), EINVAL, "timeout");
     REFUSED(MODIFY(.mask = 1u << 31), EINVAL, "mask");
-    REFUSED(MODIFY(.mask = ADV_ATTR_STATE, .state = 5), EINVAL, "ADV_STATE_");
+    REFUSED(MODIFY(.mask = ADV_ATTR_STATE, .state = 4), EINVAL, "ADV_STATE_");
     CHECK(MODIFY(.mask = ADV_ATTR_STATE, .state = ADV_STATE_READY_TO_SEND) == -EINVAL);
     REFUSED(adv_connect_qp(s.qp, &(adv_endpoint){.qpn = 0}), EINVAL, "endpoint is empty");
     REFUSED(adv_query_endpoint_toward(s.qp, "localhost", &(adv_endpoint){.qpn = 0}), EINVAL, "numeric");

@@ -15,6 +15,7 @@ cases! {
     uc_sends_and_writes [UC],
     uc_drops_a_message_that_finds_no_receive [UC],
     uc_drops_a_write_with_a_wrong_key [UC],
+    a_failed_send_stops_only_the_send_queue [SOFTWARE],
     datagrams_of_every_size [UD],
     a_datagram_can_be_answered_from_its_header [UD],
     one_queue_pair_reaches_many [UD],
@@ -29,6 +30,26 @@ const GRH: usize = 40;
 
 fn datagram_sides<'h>(hosts: &'h Hosts<'_>) -> [Side<'h>; 2] {
     [&hosts.a, &hosts.b].map(|host| host.side(&of_type(QpType::Ud)))
+}
+
+fn a_failed_send_stops_only_the_send_queue(hosts: &Hosts<'_>) {
+    let ((uc_a, uc_b), [ud_a, ud_b]) = (hosts.pair_with(&of_type(QpType::Uc)), datagram_sides(hosts));
+    for (a, b) in [(uc_a, uc_b), (ud_a, ud_b)] {
+        let [of_a, of_b] = [&a, &b].map(|side| side.host.buffer(GRH + 8));
+        let (to_a, to_b) = (hosts.b.way_to(&a.endpoint()), hosts.a.way_to(&b.endpoint()));
+        let from_a = |sge| Work::send(sge).to(&to_b, &b.endpoint());
+        a.expect(1, of_a.whole());
+        b.expect(2, of_b.whole());
+        a.try_post(&[from_a(of_a.sge(GRH + 1, 8)), from_a(of_a.sge(0, 8)).id(3)]).unwrap();
+        a.send_ends(0, Status::LOCAL_PROTECTION);
+        a.send_ends(3, Status::FLUSHED);
+        assert_eq!(a.qp.state(), Ok(QpState::SendQueueError));
+        b.run(Work::send(of_b.sge(0, 8)).to(&to_a, &a.endpoint()));
+        a.received(1);
+        a.qp.modify(&QpState::ReadyToSend.into()).unwrap();
+        a.run(from_a(of_a.sge(0, 8)));
+        b.received(2);
+    }
 }
 
 fn uc_sends_and_writes(hosts: &Hosts<'_>) {

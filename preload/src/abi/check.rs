@@ -108,6 +108,7 @@ fn adverb_numbers_things_as_verbs_h_does() {
         ("IBV_QPS_INIT", QpState::Init as u32),
         ("IBV_QPS_RTR", QpState::ReadyToReceive as u32),
         ("IBV_QPS_RTS", QpState::ReadyToSend as u32),
+        ("IBV_QPS_SQE", QpState::SendQueueError as u32),
         ("IBV_QPS_ERR", QpState::Error as u32),
         ("IBV_WR_RDMA_WRITE", Op::WRITE.0),
         ("IBV_WR_RDMA_WRITE_WITH_IMM", Op::WRITE_WITH_IMMEDIATE.0),

@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
-use adverb::QpState::{self, Error as Failed, Init, ReadyToReceive, ReadyToSend, Reset};
+use adverb::QpState::{self, Error as Failed, Init, ReadyToReceive, ReadyToSend, Reset, SendQueueError};
 use adverb::{Access, DeviceInfo, QpAttributes, QpType, Result};
 
 use super::qp::Qp;
@@ -40,6 +40,7 @@ fn attributes_of(qp_type: QpType, from: QpState, to: QpState) -> Option<(u32, u3
             sending,
         ),
         (ReadyToSend, ReadyToSend) => (0, sending),
+        (SendQueueError, ReadyToSend) => (0, IBV_QP_CUR_STATE | key),
         _ => return None,
     })
 }

@@ -339,7 +339,8 @@ impl Core {
     }
 
     fn open_queues(&self, state: QpState) {
-        self.sender.set_open(matches!(state, QpState::ReadyToSend | QpState::Error));
+        self.sender
+            .set_open(matches!(state, QpState::ReadyToSend | QpState::SendQueueError | QpState::Error));
         self.receiver.set_open(state != QpState::Reset && self.srq.is_none());
     }
 
@@ -400,7 +401,11 @@ impl Core {
         };
         // An iWARP queue pair goes back to idle when its connection closes.
         let ended = actual == QpState::Error || (recorded, actual) == (QpState::ReadyToSend, QpState::Init);
-        Ok(if ended { QpState::Error } else { recorded })
+        Ok(match actual {
+            _ if ended => QpState::Error,
+            QpState::SendQueueError => actual,
+            _ => recorded,
+        })
     }
 
     pub fn query(&self) -> Result<QpAttributes> {
@@ -479,5 +484,8 @@ fn largest_mtu(device: &Device, config: &QpConfig) -> u32 {
 /// Nothing here drains a send queue, so that state means an iWARP connection that is closing.
 fn state_of(raw: ibv_qp_state::Type) -> QpState {
     let working = [QpState::Reset, QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
+    if raw == ibv_qp_state::IBV_QPS_SQE {
+        return QpState::SendQueueError;
+    }
     working.get(raw as usize).copied().unwrap_or(QpState::Error)
 }

@@ -60,7 +60,7 @@ pub fn mask(qp_type: QpType, from: QpState, to: QpState, changes: &QpAttributes)
         (Reset, Init) | (Init, ReadyToReceive) | (ReadyToReceive, ReadyToSend) => {
             set_on_entering(qp_type, to)
         }
-        (Init, Init) | (ReadyToSend, ReadyToSend) => NONE,
+        (Init, Init) | (ReadyToSend | QpState::SendQueueError, ReadyToSend) => NONE,
         _ => {
             return Err(Error::invalid(format!(
                 "a queue pair cannot go from {from:?} to {to:?}: the order is Reset, Init, ReadyToReceive, ReadyToSend"

@@ -16,7 +16,7 @@ use super::host::{Queues, Work};
 use super::retry::Retry;
 use super::window::Window;
 use crate::time::{Instant, Interval};
-use crate::types::{Completion, CompletionKind, Op, QpState, SendFlags, Status};
+use crate::types::{Completion, CompletionKind, Op, QpState, QpType, SendFlags, Status};
 use crate::wire::Psn;
 
 #[derive(Debug)]
@@ -75,6 +75,12 @@ impl Requester {
         (self.next, self.asked.0, self.frontier) = (self.acked, self.acked, first);
     }
 
+    /// Goes on after the requests that were flushed, with the next PSN.
+    pub fn resume(&mut self) {
+        (self.acked.offset, self.failure) = (0, None);
+        self.next = self.acked;
+    }
+
     #[inline]
     pub fn in_flight(&self) -> InFlight {
         self.next.since(&self.acked)
@@ -96,13 +102,16 @@ impl Requester {
     fn fail(&mut self, common: &mut Common, index: u32, status: Status) {
         self.failure = Some((index, status));
         common.failure.get_or_insert(Failure::Request(status));
-        common.state = QpState::Error;
+        let is_reliable = common.parameters.qp_type == QpType::Rc;
+        common.state = if is_reliable { QpState::Error } else { QpState::SendQueueError };
     }
 
-    /// Retires what is acknowledged and, in the error state, all the rest. Returns false if it must wait for room.
+    /// Retires what is acknowledged and, in an error state, all the rest. Returns false if it must wait for room.
     #[inline(always)]
     pub fn complete(&mut self, common: &Common, host: &mut impl Queues) -> bool {
-        while self.retired != self.acked.index || common.state == QpState::Error {
+        while self.retired != self.acked.index
+            || matches!(common.state, QpState::SendQueueError | QpState::Error)
+        {
             let Some(work) = host.work(self.retired) else { break };
             let succeeded = self.retired != self.acked.index;
             let status = match self.failure {
