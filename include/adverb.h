@@ -566,7 +566,7 @@ typedef struct adv_completion {
     uint16_t pkey_index;
     // UD: the sender's LID, on InfiniBand.
     uint16_t source_lid;
-    // UD: the service level, on InfiniBand.
+    // UD: the service level on InfiniBand. On RoCEv2, 1 if the header is IPv6 and 2 if it is IPv4.
     uint8_t service_level;
     // UD: the low bits of the destination LID, on InfiniBand.
     uint8_t path_bits;
