@@ -298,6 +298,7 @@ impl<L: Link> Outbound for Context<'_, Ring<'_, L>> {
         let payload =
             find_payload(&mut ends.sends, regions, (ends.domain, ends.qpn), source).ok_or(Unsent::Denied)?;
         let (length, stamp) = (headers.bth.opcode.headers_len() + payload.len(), ring.stamp);
+        let mut outcome = Ok(());
         let is_sent = ring.link.send_frame(
             route,
             length,
@@ -305,13 +306,22 @@ impl<L: Link> Outbound for Context<'_, Ring<'_, L>> {
             |frame| {
                 let headers_len = Frame::Packets(*headers, payload.len()).write(frame);
                 stamp.write(headers, frame);
-                if payload.len() > 0 {
-                    payload.copy_to(regions, 0, &mut frame[headers_len..]);
+                if payload.len() > 0 && payload.copy_to(regions, 0, &mut frame[headers_len..]).is_err() {
+                    spoil_frame(*headers, payload.len(), frame);
+                    outcome = Err(Unsent::Denied);
                 }
             },
         );
         ring.is_full |= !is_sent;
         ring.room = ring.room.saturating_sub(if is_sent { length } else { 0 });
-        if is_sent { Ok(()) } else { Err(Unsent::Busy) }
+        if is_sent { outcome } else { Err(Unsent::Busy) }
     }
+}
+
+/// A ring cannot take a frame back, so it goes to queue pair 0, which does not exist.
+#[cold]
+fn spoil_frame(mut headers: Headers, payload_len: usize, frame: &mut [u8]) {
+    headers.bth.dest_qp = 0;
+    frame.fill(0);
+    Frame::Packets(headers, payload_len).write(frame);
 }

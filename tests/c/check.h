@@ -36,14 +36,18 @@ struct side {
     uint8_t *memory;
 };
 
-static inline struct side open_side(const adv_cq_config *cq, const adv_qp_config *qp) {
+static inline struct side open_side_on(const char *device, const adv_cq_config *cq, const adv_qp_config *qp) {
     struct side side = {.memory = calloc(MEMORY, 1)};
-    OK(adv_open_device("udp:127.0.0.1", &side.device));
+    OK(adv_open_device(device, &side.device));
     OK(adv_create_pd(side.device, &side.pd));
     OK(adv_create_cq(side.device, cq, &side.cq));
     OK(adv_create_qp(side.pd, side.cq, side.cq, qp, &side.qp));
     OK(adv_register(side.pd, side.memory, MEMORY, ALL_ACCESS, &side.region));
     return side;
+}
+
+static inline struct side open_side(const adv_cq_config *cq, const adv_qp_config *qp) {
+    return open_side_on("udp:127.0.0.1", cq, qp);
 }
 
 // Parents go first, which is allowed.

@@ -86,6 +86,7 @@ static void a_new_mapping_is_neither_changed_nor_disclosed_and_the_rest_still_wo
 }
 
 static void a_local_buffer_that_was_freed_fails_its_request(void) {
+    // Above the size up to which malloc may keep what is freed.
     struct side source = offering(a, malloc(64 << 20));
     free(source.memory);
     CHECK(outcome(source, ADV_OP_WRITE, b, 0) == ADV_STATUS_LOCAL_PROTECTION);
@@ -93,12 +94,19 @@ static void a_local_buffer_that_was_freed_fails_its_request(void) {
     adv_deregister(source.region);
 }
 
+static uint64_t repeats(void) {
+    uint64_t count;
+    OK(adv_query_qp_counter(a.qp, "retransmissions", &count));
+    return count;
+}
+
 // The hole is there before the monitor hears of it, and the progress thread is copying all the while.
 static void unmapping_under_traffic_gives_an_error(void) {
-    for (int round = 0; round < 40; round++) {
+    for (int round = 0; round < 20; round++) {
         struct side target = offering(b, map());
         uint32_t op = round % 2 ? ADV_OP_WRITE : ADV_OP_READ, status = ADV_STATUS_SUCCESS;
         int outstanding = 32;
+        uint64_t before = repeats();
         reconnect();
         for (int i = 0; i < outstanding; i++) post_request(a, aimed(op, target, 0), 0, MEMORY);
         CHECK(next_completion(a.cq).status == ADV_STATUS_SUCCESS);
@@ -108,7 +116,8 @@ static void unmapping_under_traffic_gives_an_error(void) {
             uint32_t next = next_completion(a.cq).status;
             if (status == ADV_STATUS_SUCCESS) status = next;
         }
-        CHECK(status == ADV_STATUS_REMOTE_ACCESS);
+        // A queue pair that has failed does not answer an earlier READ again.
+        CHECK(status == ADV_STATUS_REMOTE_ACCESS || (status == ADV_STATUS_RETRY_EXCEEDED && repeats() > before));
         adv_deregister(target.region);
     }
 }
@@ -162,21 +171,25 @@ static void another_monitor_keeps_its_memory_and_gets_ours_afterwards(int monito
 }
 
 int main(void) {
-    signal(SIGSEGV, on_own_fault);
-    a = open_side(NULL, NULL), b = open_side(NULL, NULL);
-    registration_refuses_what_it_could_not_use_and_touches_nothing();
-    the_programs_own_faults_go_where_they_went_before();
-#ifdef __x86_64__
-    a_fault_in_a_copy_fails_the_request();
-    unmapping_under_traffic_gives_an_error();
-#endif
+    const char *devices[] = {"udp:127.0.0.1", "udp:127.0.0.1,wire=roce", "shm:unmapping"};
     int monitor = syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY);
-    if (monitor < 0) return SKIPPED;
-    OK(ioctl(monitor, UFFDIO_API, &(struct uffdio_api){.api = UFFD_API}));
-    a_new_mapping_is_neither_changed_nor_disclosed_and_the_rest_still_works();
-    a_local_buffer_that_was_freed_fails_its_request();
-    another_monitor_keeps_its_memory_and_gets_ours_afterwards(monitor);
-    close_side(a), close_side(b);
-    CHECK(signal(SIGSEGV, SIG_DFL) == on_own_fault && signal(SIGBUS, SIG_DFL) == SIG_DFL);
-    return 0;
+    CHECK(monitor < 0 || ioctl(monitor, UFFDIO_API, &(struct uffdio_api){.api = UFFD_API}) == 0);
+    for (int i = 0; i < 3; i++) {
+        signal(SIGSEGV, on_own_fault);
+        a = open_side_on(devices[i], NULL, NULL), b = open_side_on(devices[i], NULL, NULL);
+        registration_refuses_what_it_could_not_use_and_touches_nothing();
+        the_programs_own_faults_go_where_they_went_before();
+#ifdef __x86_64__
+        a_fault_in_a_copy_fails_the_request();
+        if (monitor >= 0) unmapping_under_traffic_gives_an_error();
+#endif
+        if (monitor >= 0) {
+            a_new_mapping_is_neither_changed_nor_disclosed_and_the_rest_still_works();
+            a_local_buffer_that_was_freed_fails_its_request();
+            another_monitor_keeps_its_memory_and_gets_ours_afterwards(monitor);
+        }
+        close_side(a), close_side(b);
+        CHECK(signal(SIGSEGV, SIG_DFL) == on_own_fault && signal(SIGBUS, SIG_DFL) == SIG_DFL);
+    }
+    return monitor < 0 ? SKIPPED : 0;
 }

@@ -7,7 +7,7 @@ use crate::transport::common::Common;
 use crate::transport::host::{Outbound, Source, Unsent};
 use crate::transport::{Blocked, MAX_READ_DEPTH, Parameters};
 use crate::types::QpType;
-use crate::wire::{Headers, Opcode, Position, Psn, Reth};
+use crate::wire::{Aeth, Headers, Nak, Opcode, Position, Psn, Reth, Syndrome};
 
 const DEPTH: usize = MAX_READ_DEPTH as usize;
 /// A NIC asks for a whole READ at once, so a turn ends after this many packets.
@@ -165,7 +165,15 @@ impl Answers {
                 Ok(()) => drop(self.queue.pop_front()),
                 Err(Unsent::Busy) => return Ok(Blocked::Link),
                 // The request may be a stray copy of one that completed, after which the region was free to go.
-                Err(Unsent::Denied) if answer.repeated => drop(self.queue.pop_front()),
+                Err(Unsent::Denied) if answer.repeated => {
+                    let mut nak = Headers::new(Opcode::ACKNOWLEDGE, headers.bth.dest_qp, headers.bth.psn);
+                    nak.aeth = Aeth { syndrome: Syndrome::Nak(Nak::RemoteAccess), msn };
+                    // If it is still awaited, a requester in a channel has no timer that would end its wait.
+                    if common.framed && common.send(host, &nak, Source::Nothing, now).is_err() {
+                        return Ok(Blocked::Link);
+                    }
+                    self.queue.pop_front();
+                }
                 Err(Unsent::Denied) => {
                     self.queue.clear();
                     return Err(headers.bth.psn);

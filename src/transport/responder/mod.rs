@@ -188,7 +188,9 @@ impl Responder {
         let (parameters, psn, range) = (&common.parameters, headers.bth.psn, headers.reth);
         let is_answered = match headers.bth.opcode.operation() {
             Operation::ReadRequest => {
-                let allowed = execute::authorise(parameters, host, &range, Access::REMOTE_READ).is_ok()
+                let has_right = execute::authorise(parameters, host, &range, Access::REMOTE_READ);
+                // In a channel a region that has gone is reported when the answer's turn comes.
+                let allowed = (has_right.is_ok() || common.framed && has_right == Err(Refusal::Access))
                     && self.answers.repeat(parameters, psn, Some(range));
                 common.counters.dropped_access += u64::from(!allowed);
                 allowed
