@@ -4,14 +4,13 @@
 
 use crate::time::{Instant, Interval};
 
-/// A post this soon after an arrival is a reply. MPI's matching takes a few microseconds, and a send takes three.
-const REPLY_TIME: Interval = Interval::micros(20);
 /// Replies in a row before ACKs wait. Each wait in vain doubles it, so that those cost under a tenth of a
 /// microsecond a message in the end.
 const FEWEST_REPLIES: u32 = 8;
 const MOST_REPLIES: u32 = 256;
 
 pub struct AckPolicy {
+    reply_time: Interval,
     /// When the oldest arrival without a reply came.
     arrived_at: Option<Instant>,
     is_holding: bool,
@@ -19,17 +18,15 @@ pub struct AckPolicy {
     needed: u32,
 }
 
-impl Default for AckPolicy {
-    fn default() -> Self {
-        Self { arrived_at: None, is_holding: false, replies: 0, needed: FEWEST_REPLIES }
-    }
-}
-
 impl AckPolicy {
+    pub fn new(reply_time: Interval) -> Self {
+        Self { reply_time, arrived_at: None, is_holding: false, replies: 0, needed: FEWEST_REPLIES }
+    }
+
     /// ACKs are owed, in a round after which they `may_wait`. With `is_alone` nothing else is sent.
     #[inline]
     pub fn may_hold(&mut self, may_wait: bool, is_alone: bool, now: Instant) -> bool {
-        if self.arrived_at.take_if(|arrived_at| !may_wait || now - *arrived_at >= REPLY_TIME).is_some() {
+        if self.arrived_at.take_if(|arrived_at| !may_wait || now - *arrived_at >= self.reply_time).is_some() {
             self.on_no_reply();
         }
         self.arrived_at.get_or_insert(now);
@@ -41,13 +38,13 @@ impl AckPolicy {
     pub fn deadline(&self) -> Instant {
         self.arrived_at
             .filter(|_| self.is_holding)
-            .map_or(Instant::ZERO, |arrived_at| arrived_at + REPLY_TIME)
+            .map_or(Instant::ZERO, |arrived_at| arrived_at + self.reply_time)
     }
 
     #[inline]
     pub fn on_post(&mut self, now: Instant) {
         match self.arrived_at.take() {
-            Some(arrived_at) if now - arrived_at > REPLY_TIME => self.on_no_reply(),
+            Some(arrived_at) if now - arrived_at > self.reply_time => self.on_no_reply(),
             Some(_) => {
                 self.replies = self.replies.saturating_add(1);
                 if self.replies == MOST_REPLIES + self.needed {
@@ -84,7 +81,7 @@ mod tests {
 
     #[test]
     fn acks_wait_only_while_the_program_replies() {
-        let (mut policy, mut now) = (AckPolicy::default(), Instant::ZERO);
+        let (mut policy, mut now) = (AckPolicy::new(Interval::micros(20)), Instant::ZERO);
         assert_eq!(held(&mut policy, &mut now, 100, 50), 0);
         assert_eq!(held(&mut policy, &mut now, 100, 2), 92);
         assert_eq!(held(&mut policy, &mut now, 100, 50), 1);

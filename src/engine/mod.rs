@@ -70,6 +70,8 @@ pub struct Settings {
     pub channels: bool,
     /// How long a silent adverb peer is waited for.
     pub patience: Interval,
+    /// A post this soon after an arrival is a reply, and an ACK may wait this long for one.
+    pub reply_time: Interval,
 }
 
 /// Whether a partly filled batch may be kept back.
@@ -102,7 +104,7 @@ pub struct Engine<L, H> {
 impl<L: Link, H: Host> Engine<L, H> {
     pub fn new(link: L, mut host: H, settings: Settings, resources: Resources) -> Self {
         let scheduler = Scheduler::new(settings, resources, [host.random(), host.random()]);
-        let (acks, ran_at) = (AckPolicy::default(), Instant::ZERO);
+        let (acks, ran_at) = (AckPolicy::new(settings.reply_time), Instant::ZERO);
         Self { link, scheduler, host, acks, unflushed: false, busy_rounds: 0, ran_at }
     }
 

@@ -71,7 +71,13 @@ impl Node {
         let (producer, completions) = ring(4 * DEPTH, 0).unwrap();
         resources.add_completion_queue(Completions::new(producer, None, None));
         let (channels, patience) = (setup.wire == Wire::Channel, Interval::millis(120_000));
-        let settings = Settings { local: nic.local, capacity: setup.capacity, channels, patience };
+        let settings = Settings {
+            local: nic.local,
+            capacity: setup.capacity,
+            channels,
+            patience,
+            reply_time: Interval::micros(20),
+        };
         let engine = Engine::new(nic, clock, settings, resources);
         Self {
             engine,

@@ -187,9 +187,7 @@ impl CompletionQueue {
             .device
             .driver
             .control(|engine| engine.scheduler.resources.completion_queues[self.0.key].arm(arming));
-        if !self.0.slept_on.swap(true, Ordering::Relaxed) {
-            progress.set_sleeping(true);
-        }
+        progress.on_armed(self.0.slept_on.swap(true, Ordering::Relaxed));
         Ok(())
     }
 
@@ -211,7 +209,7 @@ impl Inner {
         if let Some(progress) =
             self.device.progress.as_ref().filter(|_| self.slept_on.swap(false, Ordering::Relaxed))
         {
-            progress.set_sleeping(false);
+            progress.on_woken();
         }
     }
 }

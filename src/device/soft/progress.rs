@@ -5,7 +5,7 @@
 //! thread watches the link. After a whole tick with nothing to do, it stops ticking.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -20,12 +20,16 @@ use crate::error::{Error, Result};
 use crate::link::Control;
 use crate::options::Options;
 use crate::queue::Watch;
+use crate::time::Interval;
 
 /// A program that polls and then spins on memory needs the thread again and again. Each time that it is needed
 /// within this many ticks of standing back, it stays twice as long, up to the longest stay.
 const RELAPSE_TICKS: u64 = 4;
 const LONGEST_STAY_TICKS: u64 = 128;
 const NEVER: u64 = u64::MAX;
+/// A program that arms a queue polls it once more, and then sleeps. One that still polls after this long does not:
+/// UCX keeps a queue armed for its own thread while the main one spins.
+const LAST_POLLS: u64 = 200_000;
 const DEFAULT_TICK: u64 = 1_000_000;
 /// With this, moving the timer on touches under 1% of back-to-back round trips, even of 20 µs.
 const DEFAULT_LONGEST_STRIDE: u64 = 4_000_000;
@@ -40,6 +44,11 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// 20 µs by default: MPI's matching takes a few microseconds, and a send takes three.
+    pub fn reply_time(&self) -> Interval {
+        Interval::nanos(self.watchdog.tick / 50)
+    }
+
     /// `None` if the thread is switched off.
     pub fn take(options: &mut Options) -> Result<Option<Self>> {
         let enabled = options.switch("progress")?.unwrap_or(true);
@@ -55,6 +64,8 @@ struct Orders {
     stop: AtomicBool,
     /// Completion queues that can be slept on.
     sleepers: AtomicU32,
+    /// When one was last armed.
+    armed_at: AtomicU64,
 }
 
 pub struct ProgressThread {
@@ -99,14 +110,15 @@ impl ProgressThread {
         }
     }
 
-    /// Says that the program may sleep until an event, or has woken.
-    pub fn set_sleeping(&self, sleeping: bool) {
-        if sleeping {
-            self.orders.sleepers.fetch_add(1, Ordering::SeqCst);
-            self.driver.wake_from(Watch::Clock);
-        } else {
-            self.orders.sleepers.fetch_sub(1, Ordering::SeqCst);
-        }
+    /// Says that the program may sleep until an event, on a queue that it may already have slept on.
+    pub fn on_armed(&self, was_slept_on: bool) {
+        self.orders.armed_at.store(clock::now(), Ordering::SeqCst);
+        self.orders.sleepers.fetch_add((!was_slept_on).into(), Ordering::SeqCst);
+        self.driver.wake_from(Watch::Clock);
+    }
+
+    pub fn on_woken(&self) {
+        self.orders.sleepers.fetch_sub(1, Ordering::SeqCst);
     }
 }
 
@@ -149,6 +161,7 @@ impl StandIn {
 
     fn has_sleepers(&self) -> bool {
         self.orders.sleepers.load(Ordering::SeqCst) != 0
+            && self.watchdog.polled_at() < self.orders.armed_at.load(Ordering::SeqCst) + LAST_POLLS
     }
 
     /// Does nothing for as long as the program polls in every tick, and returns how many ticks that was.

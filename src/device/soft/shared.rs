@@ -88,10 +88,11 @@ impl Shared {
 
         let capacity = InFlight { packets: properties.capacity.packets, bytes: properties.capacity.bytes };
         let (control, event_signal) = (Arc::<dyn Control>::from(control), Arc::new(Signal::new()?));
+        let reply_time = settings.as_ref().map_or(Interval::ZERO, progress::Settings::reply_time);
         let engine = Engine::new(
             link,
             System,
-            Settings { local: properties.local, capacity, channels, patience },
+            Settings { local: properties.local, capacity, channels, patience, reply_time },
             Resources::new(event_signal.clone()),
         );
         let driver =
