@@ -8,8 +8,8 @@ use super::STREAM_PAGES;
 use super::pages::{PagedRing, Pool};
 use super::pieces::Pieces;
 use crate::time::{Instant, Interval};
-use crate::wire::MAX_HEADERS_LEN;
-use crate::wire::channel::{Ack, Frame, NUMBER_MASK, Sack, Stamp};
+use crate::wire::channel::{Ack, Frame, NUMBER_MASK, SEND_ONLY, Sack, Stamp};
+use crate::wire::{BTH_LEN, MAX_HEADERS_LEN};
 
 /// Datagrams that ask for no ACK get one within this time, unless data carries it sooner.
 const ACK_DELAY: Interval = Interval::micros(100);
@@ -270,15 +270,37 @@ fn read_frames(
     let (whole, mut buffer) = (rest.len(), [0; MAX_HEADERS_LEN]);
     while !rest.is_empty() {
         let head = rest.start(&mut buffer);
-        let headers_len = Frame::headers_len(head[0]).ok_or(Broken)?;
-        if head.len() < headers_len {
+        let is_whole = match head.first_chunk::<BTH_LEN>() {
+            // This arm is the next with what it knows folded in.
+            Some(&(mut bth @ [SEND_ONLY, ..])) => {
+                bth[0] = SEND_ONLY;
+                read_frame(&bth, &mut rest, deliver)?
+            }
+            _ => read_frame(head, &mut rest, deliver)?,
+        };
+        if !is_whole {
             break;
         }
-        let frame = Frame::parse(head).ok_or(Broken)?;
-        let payload_len = if let Frame::Packets(_, length) = frame { length } else { 0 };
-        let Some(left) = rest.len().checked_sub(headers_len + payload_len) else { break };
-        deliver(frame, Stamp::read(head), rest.part(headers_len, payload_len));
-        rest = rest.part(headers_len + payload_len, left);
     }
     Ok((whole - rest.len()) as u64)
+}
+
+/// Takes the frame that starts with `head` from `rest`, if all of it is there.
+#[inline(always)]
+fn read_frame(
+    head: &[u8],
+    rest: &mut Pieces<'_>,
+    deliver: &mut impl FnMut(Frame, Stamp, Pieces<'_>),
+) -> Result<bool, Broken> {
+    let headers_len = Frame::headers_len(head[0]).ok_or(Broken)?;
+    if head.len() < headers_len {
+        return Ok(false);
+    }
+    let frame = Frame::parse(head).ok_or(Broken)?;
+    let payload_len = if let Frame::Packets(_, length) = frame { length } else { 0 };
+    let Some(left) = rest.len().checked_sub(headers_len + payload_len) else { return Ok(false) };
+    let payload = rest.part(headers_len, payload_len);
+    *rest = rest.part(headers_len + payload_len, left);
+    deliver(frame, Stamp::read(head), payload);
+    Ok(true)
 }

@@ -95,6 +95,6 @@ impl<L: Link, H: Host> Engine<L, H> {
             self.scheduler.counters.packets_sent += 1;
             self.scheduler.counters.bytes_sent += MAD_LEN as u64;
         }
-        self.unflushed = !self.link.flush();
+        self.settle();
     }
 }

@@ -96,6 +96,8 @@ pub struct Engine<L, H> {
     acks: AckPolicy,
     /// The link holds packets that it has not transmitted.
     unflushed: bool,
+    /// The last transmission left anything at all for the next.
+    has_leftovers: bool,
     busy_rounds: u32,
     /// When the last round ran.
     pub ran_at: Instant,
@@ -105,7 +107,7 @@ impl<L: Link, H: Host> Engine<L, H> {
     pub fn new(link: L, mut host: H, settings: Settings, resources: Resources) -> Self {
         let scheduler = Scheduler::new(settings, resources, [host.random(), host.random()]);
         let (acks, ran_at) = (AckPolicy::new(settings.reply_time), Instant::ZERO);
-        Self { link, scheduler, host, acks, unflushed: false, busy_rounds: 0, ran_at }
+        Self { link, scheduler, host, acks, unflushed: false, has_leftovers: false, busy_rounds: 0, ran_at }
     }
 
     /// Gives a turn to each queue pair that was posted to: those in `ready`, and the one at `index`.
@@ -116,7 +118,7 @@ impl<L: Link, H: Host> Engine<L, H> {
             self.scheduler.activate(index);
             posted = true;
         });
-        if posted || self.scheduler.has_work() || self.unflushed || !self.scheduler.ring_backlog.is_empty() {
+        if posted || self.has_leftovers {
             let now = self.host.now();
             if posted {
                 self.acks.on_post(now);
@@ -137,15 +139,17 @@ impl<L: Link, H: Host> Engine<L, H> {
         }
         self.unflushed = flush == Flush::FullBatches || !self.link.flush();
         self.scheduler.resources.publish();
+        self.has_leftovers =
+            self.unflushed || self.scheduler.has_work() || !self.scheduler.ring_backlog.is_empty();
     }
 
     /// Sends, takes in one burst and fires timers. Returns whether anything had arrived.
     #[inline]
     pub fn run(&mut self, ready: &ReadySet, acks: Acks) -> bool {
-        self.send(ready, None, Flush::All);
-
+        if self.has_leftovers || !ready.is_empty() {
+            self.send(ready, None, Flush::All);
+        }
         let (scheduler, now) = (&mut self.scheduler, self.host.now());
-        scheduler.wake_stalled(now);
         let mut packets = 0;
         let received = self.link.receive(
             #[inline(always)]
@@ -165,8 +169,20 @@ impl<L: Link, H: Host> Engine<L, H> {
                 Arrived::Refused(start) => scheduler.on_refused(origin, start, now),
             },
         );
-        scheduler.end_burst(now);
         self.ran_at = now;
+        if received || scheduler.is_due(now) {
+            self.follow_up(received, packets, acks, now);
+        } else {
+            self.busy_rounds = 0;
+        }
+        received
+    }
+
+    /// Fires timers, and sends what they and a burst of `packets` call for.
+    fn follow_up(&mut self, received: bool, packets: u32, acks: Acks, now: Instant) {
+        let scheduler = &mut self.scheduler;
+        scheduler.end_burst(now);
+        scheduler.wake_stalled(now);
         self.busy_rounds = if received { (self.busy_rounds + 1) % ROUNDS_BEFORE_TIMERS } else { 0 };
         if self.busy_rounds == 0 {
             scheduler.fire_timers(&mut self.link, now);
@@ -178,12 +194,11 @@ impl<L: Link, H: Host> Engine<L, H> {
                 scheduler.release_acks(true);
             }
         }
-        if scheduler.has_work() {
+        if scheduler.has_work() || !scheduler.ring_backlog.is_empty() {
             self.transmit(Flush::All, self.host.now());
         } else {
             scheduler.resources.publish();
         }
-        received
     }
 
     /// Sends what a call outside the data path has caused.

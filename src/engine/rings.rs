@@ -10,7 +10,7 @@ use crate::link::{Carrier, Link, Origin, Route};
 use crate::memory::Span;
 use crate::time::{Instant, Interval};
 use crate::transport::{Blocked, InFlight};
-use crate::wire::channel::{Frame, Stamp};
+use crate::wire::channel::{Frame, SEND_ONLY, Stamp};
 use crate::wire::{BTH_LEN, MAX_HEADERS_LEN};
 
 /// What one queue pair may put into a ring before others get their turn.
@@ -152,16 +152,30 @@ impl Scheduler {
     /// The headers are copied before they are read, because the peer can change the ring at any time.
     #[inline(never)]
     pub(super) fn on_ring_frame(&mut self, origin: &Origin, bytes: Span<'_>, now: Instant) {
-        let mut head = [0; MAX_HEADERS_LEN];
-        let length = bytes.first_words::<{ BTH_LEN / 4 }>().and_then(|bth| {
-            head[..BTH_LEN].copy_from_slice(bth.as_flattened());
-            Frame::headers_len(head[0]).filter(|&length| length <= bytes.len())
-        });
-        let Some(length) = length else { return self.on_damaged_ring(origin, now) };
-        if length > BTH_LEN {
-            bytes.part(BTH_LEN, length - BTH_LEN).copy_to(&mut head[BTH_LEN..length]);
+        match bytes.first_words::<{ BTH_LEN / 4 }>() {
+            // This arm is the next with what it knows folded in.
+            Some([[SEND_ONLY, flags, high, low], destination, sequence]) => {
+                let bth = [[SEND_ONLY, flags, high, low], destination, sequence];
+                self.take_ring_frame(origin, bth.as_flattened(), bytes, now);
+            }
+            _ => self.on_other_ring_frame(origin, bytes, now),
         }
-        match Frame::parse(&head[..length]) {
+    }
+
+    #[inline(never)]
+    fn on_other_ring_frame(&mut self, origin: &Origin, bytes: Span<'_>, now: Instant) {
+        let mut buffer = [0; MAX_HEADERS_LEN];
+        let start = bytes.copy_start(&mut buffer);
+        match start.first().and_then(|&opcode| start.get(..Frame::headers_len(opcode)?)) {
+            Some(head) => self.take_ring_frame(origin, head, bytes, now),
+            None => self.on_damaged_ring(origin, now),
+        }
+    }
+
+    #[inline(always)]
+    fn take_ring_frame(&mut self, origin: &Origin, head: &[u8], bytes: Span<'_>, now: Instant) {
+        let length = head.len();
+        match Frame::parse(head) {
             Some(Frame::Packets(headers, payload_len)) if length + payload_len == bytes.len() => {
                 let is_ours = |pair: &Pair| {
                     pair.ends.path.as_ref().is_some_and(|path| path.route.next_hop == origin.next_hop)
@@ -169,7 +183,7 @@ impl Scheduler {
                 if !self.on_frame(
                     origin,
                     &headers,
-                    Stamp::read(&head),
+                    Stamp::read(head),
                     bytes.part(length, payload_len),
                     is_ours,
                     now,

@@ -88,6 +88,15 @@ impl Scheduler {
         !self.owing.is_empty()
     }
 
+    /// Whether a round has anything to do even if nothing arrives.
+    #[inline(always)]
+    pub(super) fn is_due(&self, now: Instant) -> bool {
+        self.timers.is_due(now)
+            || self.liveness.deadline() <= now
+            || self.owes_acks()
+            || !self.stalled.is_empty()
+    }
+
     #[inline]
     pub(super) fn is_link_full(&self) -> bool {
         self.link_full

@@ -98,10 +98,15 @@ impl Wheel {
         Instant::from_nanos(self.earliest.saturating_mul(1 << TICK_BITS))
     }
 
+    #[inline(always)]
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.earliest <= now.as_nanos() >> TICK_BITS
+    }
+
     /// Removes and returns a timer that is due.
     #[inline]
     pub fn pop_due(&mut self, now: Instant) -> Option<u32> {
-        while self.earliest <= now.as_nanos() >> TICK_BITS {
+        while self.is_due(now) {
             match self.heads[(self.earliest % SLOTS) as usize] {
                 NONE => self.earliest = self.next_occupied(),
                 index => {

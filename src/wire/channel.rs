@@ -13,6 +13,8 @@ pub const DATAGRAM: u8 = 0xc0;
 pub const HELLO: u8 = 0xc1;
 /// The opcode of [`Frame::Closed`].
 pub const CLOSED: u8 = 0xc2;
+/// The opcode of the commonest frame, a whole SEND.
+pub const SEND_ONLY: u8 = 4;
 /// The version in a [`Hello`].
 pub const VERSION: u8 = 1;
 /// Bytes in a [`Header`].

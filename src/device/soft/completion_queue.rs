@@ -123,9 +123,9 @@ impl CompletionQueue {
         });
         // SAFETY: the caller is the only poller.
         if unsafe { self.0.completions.get() }.ring.available() == 0 {
-            progress.set_sleeping(true);
+            progress.on_armed(false);
             let _ = futex::wait(&sleeper.0, futex::Flags::PRIVATE, 1, time.try_into().ok().as_ref());
-            progress.set_sleeping(false);
+            progress.on_woken();
         }
     }
 

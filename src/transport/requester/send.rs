@@ -1,12 +1,14 @@
 //! Sending requests: segmentation, the limits on what is in flight, and when to ask for an ACK.
 
+use core::ops::ControlFlow::{self, Break, Continue};
+
 use super::{Cursor, Requester};
 use crate::time::{Instant, Interval};
 use crate::transport::common::Common;
 use crate::transport::host::{Outbound, Queues, Source, Unsent, Work};
 use crate::transport::{Blocked, InFlight, Parameters};
 use crate::types::{Op, QpState, QpType, SendFlags, Status};
-use crate::wire::{Deth, Headers, Opcode, Position, Reth};
+use crate::wire::{Deth, Headers, Opcode, Position, Reth, Service};
 
 /// UC and UD have no window to end a turn, so it ends after this many packets.
 const UNRELIABLE_TURN: u32 = 256;
@@ -58,73 +60,104 @@ impl Requester {
             (false, false) => self.window.packets(),
         };
         while let Some(work) = host.work(self.next.index) {
-            let (parameters, at) = (&common.parameters, self.next);
-            let in_flight = self.in_flight().packets;
-            let fenced = work.flags.contains(SendFlags::FENCE) && at.offset == 0 && self.fetches > 0;
-            if in_flight >= window || fenced || common.pacer.ready_at() > now {
-                break;
-            }
-            if work.op.is_local() {
-                if self.pass_local(common, host, &work) {
-                    continue;
-                }
-                break;
-            }
-            let fetches = work.op.needs_response();
-            if fetches && self.fetches >= parameters.initiator_depth {
-                if parameters.initiator_depth == 0 {
-                    self.refuse(common, Status::LOCAL_OPERATION);
-                }
-                break;
-            }
-            if allowance.packets == 0 || allowance.bytes == 0 {
-                return Blocked::Allowance;
-            }
-
-            let limit = if self.cautious { parameters.mtu } else { host.payload_limit(parameters.mtu) };
-            let (mut headers, source, after) = packet(parameters, &work, at, limit);
-            allowance = allowance - after.since(&at);
-            let repeats = at.psn != self.frontier;
-            // Asking at every stop would cut the window into ever smaller bursts, so one ACK on its way is enough.
-            let must_stop = in_flight + 1 >= window || allowance.packets == 0 || allowance.bytes == 0;
-            let would_stall = must_stop && !self.acked.psn.is_before(self.asked.0.psn);
-            let awaited = after.index != at.index && work.flags.contains(SendFlags::SIGNALED);
-            let asks = fetches
-                || awaited
-                || would_stall
-                || repeats && !after.psn.is_before(self.frontier)
-                || !H::FRAMED && after.since(&self.asked.0).bytes >= parameters.capacity.bytes / 4
-                || self.is_time_to_ask(parameters, &after, window, now);
-            headers.bth.ack_request = asks;
-            match common.send(host, &headers, source, now) {
-                Ok(()) => {}
-                Err(Unsent::Busy) => return Blocked::Link,
-                Err(Unsent::Denied) => {
-                    self.refuse(common, Status::LOCAL_PROTECTION);
-                    break;
-                }
-            }
-
-            self.retry.on_send(self.acked.psn == self.frontier, now);
-            self.fetches += u8::from(fetches);
-            self.next = after;
-            if asks {
-                self.asked = (after, now);
-            }
-            if repeats {
-                common.counters.retransmissions += 1;
-                // A frame may reach past the one that it repeats.
-                if H::FRAMED && self.frontier.is_before(after.psn) {
-                    self.frontier = after.psn;
-                }
+            let mtu = common.parameters.mtu;
+            let limit = if self.cautious { mtu } else { host.payload_limit(mtu) };
+            // The first arm is the second with what it knows folded in, for the commonest request.
+            let step = if work.op == Op::SEND && self.next.offset == 0 && work.length <= limit {
+                self.send_next(
+                    common,
+                    host,
+                    Work { op: Op::SEND, ..work },
+                    (window, work.length),
+                    &mut allowance,
+                    now,
+                )
             } else {
-                self.frontier = after.psn;
-                if asks && !H::FRAMED {
-                    self.retry.time(at.psn, now);
-                }
+                self.send_next(common, host, work, (window, limit), &mut allowance, now)
+            };
+            if let Break(blocked) = step {
+                return blocked;
             }
         }
         Blocked::Idle
+    }
+
+    /// Sends the next packet of `work`, with up to `limit` bytes, if fewer than `window` are in flight.
+    #[inline(always)]
+    fn send_next<H: Outbound>(
+        &mut self,
+        common: &mut Common,
+        host: &mut H,
+        work: Work,
+        (window, limit): (u32, u32),
+        allowance: &mut InFlight,
+        now: Instant,
+    ) -> ControlFlow<Blocked> {
+        let (parameters, at) = (&common.parameters, self.next);
+        let in_flight = self.in_flight().packets;
+        let fenced = work.flags.contains(SendFlags::FENCE) && at.offset == 0 && self.fetches > 0;
+        if in_flight >= window || fenced || !H::FRAMED && common.pacer.ready_at() > now {
+            return Break(Blocked::Idle);
+        }
+        if work.op.is_local() {
+            return if self.pass_local(common, host, &work) { Continue(()) } else { Break(Blocked::Idle) };
+        }
+        let fetches = work.op.needs_response();
+        if fetches && self.fetches >= parameters.initiator_depth {
+            if parameters.initiator_depth == 0 {
+                self.refuse(common, Status::LOCAL_OPERATION);
+            }
+            return Break(Blocked::Idle);
+        }
+        if !H::FRAMED && (allowance.packets == 0 || allowance.bytes == 0) {
+            return Break(Blocked::Allowance);
+        }
+
+        let (mut headers, source, after) = packet(parameters, Service::Reliable, &work, at, limit);
+        *allowance = *allowance - after.since(&at);
+        let repeats = at.psn != self.frontier;
+        // Asking at every stop would cut the window into ever smaller bursts, so one ACK on its way is enough.
+        let must_stop =
+            in_flight + 1 >= window || !H::FRAMED && (allowance.packets == 0 || allowance.bytes == 0);
+        let would_stall = must_stop && !self.acked.psn.is_before(self.asked.0.psn);
+        let awaited = after.index != at.index && work.flags.contains(SendFlags::SIGNALED);
+        let asks = fetches
+            || awaited
+            || would_stall
+            || repeats && !after.psn.is_before(self.frontier)
+            || !H::FRAMED && after.since(&self.asked.0).bytes >= parameters.capacity.bytes / 4
+            || self.is_time_to_ask(parameters, &after, window, now);
+        headers.bth.ack_request = asks;
+        match common.send(host, &headers, source, now) {
+            Ok(()) => {}
+            Err(Unsent::Busy) => return Break(Blocked::Link),
+            Err(Unsent::Denied) => {
+                self.refuse(common, Status::LOCAL_PROTECTION);
+                return Break(Blocked::Idle);
+            }
+        }
+
+        if !H::FRAMED {
+            self.retry.on_send(self.acked.psn == self.frontier, now);
+        }
+        self.fetches += u8::from(fetches);
+        self.next = after;
+        if asks {
+            self.asked = (after, now);
+        }
+        if repeats {
+            common.counters.retransmissions += 1;
+            // A frame may reach past the one that it repeats.
+            if H::FRAMED && self.frontier.is_before(after.psn) {
+                self.frontier = after.psn;
+            }
+        } else {
+            self.frontier = after.psn;
+            if asks && !H::FRAMED {
+                self.retry.time(at.psn, now);
+            }
+        }
+        Continue(())
     }
 
     /// Asks four times per window, so that one lost ACK stalls nothing, and twice per send queue.
@@ -149,7 +182,8 @@ impl Requester {
     fn send_probes(&mut self, common: &mut Common, host: &mut impl Outbound, now: Instant) -> bool {
         for probe in &mut self.probes {
             if let Some((at, work)) = probe.and_then(|at| Some((at, host.work(at.index)?))) {
-                let (mut headers, source, _) = packet(&common.parameters, &work, at, common.parameters.mtu);
+                let (mut headers, source, _) =
+                    packet(&common.parameters, Service::Reliable, &work, at, common.parameters.mtu);
                 headers.bth.ack_request = true;
                 match common.send(host, &headers, source, now) {
                     Ok(()) => common.counters.retransmissions += 1,
@@ -179,8 +213,13 @@ impl Requester {
                 }
                 return Blocked::Idle;
             }
-            let (headers, source, after) =
-                packet(&common.parameters, &work, self.next, common.parameters.mtu);
+            let (headers, source, after) = packet(
+                &common.parameters,
+                common.parameters.service(),
+                &work,
+                self.next,
+                common.parameters.mtu,
+            );
             match common.send(host, &headers, source, now) {
                 Ok(()) => (self.acked, self.next, self.frontier) = (after, after, after.psn),
                 Err(Unsent::Busy) => return Blocked::Link,
@@ -196,7 +235,13 @@ impl Requester {
 
 /// The packet of `work` at `at`, with up to `limit` bytes, and the position after it. A READ request covers the PSNs of its responses.
 #[inline(always)]
-fn packet(parameters: &Parameters, work: &Work, at: Cursor, limit: u32) -> (Headers, Source, Cursor) {
+fn packet(
+    parameters: &Parameters,
+    service: Service,
+    work: &Work,
+    at: Cursor,
+    limit: u32,
+) -> (Headers, Source, Cursor) {
     let mut reth = Reth { address: work.remote_address, rkey: work.remote_key, length: work.length };
     let (mut immediate, mut operand) = (work.immediate, work.operand);
     let (opcode, length, source) = match work.op {
@@ -215,7 +260,7 @@ fn packet(parameters: &Parameters, work: &Work, at: Cursor, limit: u32) -> (Head
             let length = (work.length - at.offset).min(limit);
             let position = Position::new(at.offset == 0, at.offset + length == work.length);
             let opcode = if op.is_send() { Opcode::send } else { Opcode::write };
-            let mut opcode = opcode(parameters.service(), position, op.has_immediate());
+            let mut opcode = opcode(service, position, op.has_immediate());
             if op == Op::SEND_WITH_INVALIDATE {
                 (opcode, immediate) = (Some(Opcode::send_with_invalidate(position)), work.remote_key);
             }
@@ -224,7 +269,7 @@ fn packet(parameters: &Parameters, work: &Work, at: Cursor, limit: u32) -> (Head
         }
     };
     let after = at.after(parameters, work, length);
-    let is_datagram = parameters.qp_type == QpType::Ud;
+    let is_datagram = service == Service::Datagram;
     let mut headers =
         Headers::new(opcode, if is_datagram { work.remote_qpn } else { parameters.remote_qpn }, at.psn);
     let completes_receive = after.index != at.index && (work.op.is_send() || work.op.has_immediate());

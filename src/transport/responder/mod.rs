@@ -83,14 +83,17 @@ impl Responder {
             return self.on_out_of_sequence(common, host, arrival);
         }
         let outcome = if bth.opcode.has_payload() {
-            self.executor.deliver(&common.parameters, host, arrival).map(|()| {
-                (self.expected, self.delivered) =
-                    (bth.psn + arrival.packets, bth.psn + (arrival.packets - 1));
-                self.completed_receive |= bth.opcode.position().ends()
-                    && (bth.opcode.operation() == Operation::Send || bth.opcode.has_immediate());
-                let asked = bth.ack_request || self.owed == Owed::Ack;
-                self.owed = if asked { Owed::Ack } else { Owed::AckAt(now + LAZY_ACK_DELAY) };
-            })
+            self.executor.deliver(&common.parameters, host, arrival).map(
+                #[inline(always)]
+                |()| {
+                    (self.expected, self.delivered) =
+                        (bth.psn + arrival.packets, bth.psn + (arrival.packets - 1));
+                    self.completed_receive |= bth.opcode.position().ends()
+                        && (bth.opcode.operation() == Operation::Send || bth.opcode.has_immediate());
+                    let asked = bth.ack_request || self.owed == Owed::Ack;
+                    self.owed = if asked { Owed::Ack } else { Owed::AckAt(now + LAZY_ACK_DELAY) };
+                },
+            )
         } else {
             self.on_fetch(&common.parameters, host, arrival.headers)
         };
