@@ -22,6 +22,8 @@ use core::net::{IpAddr, SocketAddr};
 
 #[cfg(feature = "std")]
 pub(crate) use control::{Control, GroupMembership, Opened, Properties, not_ours};
+#[cfg(feature = "std")]
+pub use xdp::Unpacker;
 
 use crate::memory::Span;
 use crate::types::Counters;

@@ -33,6 +33,12 @@ fn any_bytes_parse_as_a_management_datagram_or_are_refused() {
 }
 
 #[test]
+fn xdp_passes_on_only_the_packets_that_were_sent() {
+    let packets = for_seeds(300, 400, crate::checks::frames::run);
+    assert!(packets > 1000, "only {packets} came out");
+}
+
+#[test]
 fn handshakes_end_cleanly_whatever_arrives() {
     let established = for_seeds(2000, 1000, handshakes::run);
     assert!(established > 100, "only {established} were established");

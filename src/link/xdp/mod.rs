@@ -16,7 +16,7 @@ use framing::Framing;
 use loopback::Loopback;
 use neighbours::{Lookup, Neighbours};
 use rustix::event::epoll;
-use unpacking::Unpacker;
+pub use unpacking::Unpacker;
 
 use super::{
     Arrived, Batch, Capacity, Carrier, Control, Lane, Link, NextHop, Opened, Origin, Properties, Route,

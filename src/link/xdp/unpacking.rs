@@ -15,14 +15,17 @@ use crate::xsk::Envelope;
 
 const MIN_PACKET: usize = BTH_LEN + ICRC_LEN;
 
+/// Public for the fuzzer.
 #[derive(Default)]
 pub struct Unpacker {
     /// The segment length of the last batch, which the next one probably shares.
     segment: usize,
+    /// What it has dropped.
     pub counters: Counters,
 }
 
 impl Unpacker {
+    /// Passes what `frame` holds to `deliver`.
     #[inline]
     pub fn unpack(&mut self, frame: &[u8], deliver: &mut impl FnMut(&Origin, Arrived<'_>)) {
         let Some((envelope, payload)) =
