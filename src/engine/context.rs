@@ -8,7 +8,7 @@ use super::resources::Resources;
 use super::slots::{PostedSend, SGE_LEN};
 use crate::channel::{Pool, Sender};
 use crate::link::{Link, Origin};
-use crate::memory::{Fault, Reach, Regions, Span};
+use crate::memory::{AccessCheck, Fault, Regions, Span};
 use crate::queue::Consumer;
 use crate::transport::host::{Denied, Inbound, Outbound, Queues, Receive, Sink, Source, Unsent, Work};
 use crate::types::{Access, Binding, Completion, Event, EventKind, SendFlags};
@@ -111,8 +111,8 @@ impl<Io> Queues for Context<'_, Io> {
 
 impl<Io> Context<'_, Io> {
     #[inline]
-    fn reach(&self, range: &Reth) -> Reach {
-        Reach {
+    fn reach(&self, range: &Reth) -> AccessCheck {
+        AccessCheck {
             domain: self.ends.domain,
             qpn: self.ends.qpn,
             key: range.rkey,
@@ -201,7 +201,7 @@ fn find_payload<'a>(
     match source {
         Source::Nothing | Source::Region(Reth { length: 0, .. }) => Some(Payload::Whole([][..].into())),
         Source::Region(Reth { address, rkey: key, length }) => regions
-            .readable(Reach { domain, qpn, key, address, length }, Access::REMOTE_READ)
+            .readable(AccessCheck { domain, qpn, key, address, length }, Access::REMOTE_READ)
             .map(Payload::Whole),
         Source::Work { index, offset, length } => {
             let ((posted, tail), offset, length) = (sends.get(index)?, offset as usize, length as usize);

@@ -2,7 +2,7 @@
 
 use super::slots::read_list;
 use crate::channel::Pieces;
-use crate::memory::{Fault, Reach, RegionSpan, Regions, Span, SpanMut};
+use crate::memory::{AccessCheck, Fault, RegionSpan, Regions, Span, SpanMut};
 use crate::transport::host::Denied;
 use crate::types::Access;
 
@@ -78,8 +78,8 @@ pub struct List<'a> {
 
 impl<'a> List<'a> {
     #[inline]
-    fn entries(self) -> impl Iterator<Item = Reach> {
-        read_list(self.tail, self.count).map(move |sge| Reach {
+    fn entries(self) -> impl Iterator<Item = AccessCheck> {
+        read_list(self.tail, self.count).map(move |sge| AccessCheck {
             qpn: 0,
             domain: self.domain,
             key: sge.lkey,
@@ -90,7 +90,7 @@ impl<'a> List<'a> {
 
     /// Nearly every list has one entry, and takes a short way.
     #[inline(always)]
-    pub fn only_entry(self) -> Option<Reach> {
+    pub fn only_entry(self) -> Option<AccessCheck> {
         Self { count: 1, ..self }.entries().next().filter(|_| self.count == 1)
     }
 
@@ -120,7 +120,7 @@ impl<'a> List<'a> {
         self,
         mut skip: usize,
         length: usize,
-        mut each: impl FnMut(Reach, usize, usize, usize) -> Option<()>,
+        mut each: impl FnMut(AccessCheck, usize, usize, usize) -> Option<()>,
     ) -> Result<(), Denied> {
         let mut done = 0;
         for entry in self.entries() {

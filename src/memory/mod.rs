@@ -26,6 +26,6 @@ pub use arena::{Arena, Pages};
 pub use guard::Guard;
 #[cfg(feature = "std")]
 pub use monitor::{Monitor, Watch};
-pub use regions::{MAX_REGIONS, Reach, Region, Regions};
+pub use regions::{AccessCheck, MAX_REGIONS, Region, Regions};
 pub use span::{RegionSpan, Span, SpanMut};
 pub use windows::Window;

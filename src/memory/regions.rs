@@ -47,9 +47,9 @@ impl Region {
     }
 }
 
-/// A range that someone wants to reach.
+/// A range that someone asks for, and what they present for it.
 #[derive(Clone, Copy, Debug)]
-pub struct Reach {
+pub struct AccessCheck {
     pub domain: u64,
     /// The queue pair that a peer comes through. Only windows ask.
     pub qpn: u32,
@@ -201,7 +201,7 @@ impl Regions {
 
     /// The region behind a window, the range in its terms, and the rights that it must have.
     #[inline(never)]
-    fn through_window(&self, reach: Reach, access: Access) -> Option<(&Region, Reach, Access)> {
+    fn through_window(&self, reach: AccessCheck, access: Access) -> Option<(&Region, AccessCheck, Access)> {
         let (held, Entry::Window(window)) = self.slots[self.slot(reach.key)].as_ref()? else { return None };
         let reach = window.translate(reach, access).filter(|_| *held == reach.key)?;
         Some((self.region(reach.key)?, reach, windows::rights_behind(access)))
@@ -209,7 +209,7 @@ impl Regions {
 
     /// The range, if key, domain and bounds are right and the region has `access`.
     #[inline(always)]
-    pub fn readable(&self, reach: Reach, access: Access) -> Option<RegionSpan<'_>> {
+    pub fn readable(&self, reach: AccessCheck, access: Access) -> Option<RegionSpan<'_>> {
         let (region, reach, access) = match self.region(reach.key) {
             Some(region) => (region, reach, access),
             None => self.through_window(reach, access)?,
@@ -226,7 +226,7 @@ impl Regions {
 
     /// Like `readable`, for an `access` that allows writing.
     #[inline(always)]
-    pub fn writable(&self, reach: Reach, access: Access) -> Option<SpanMut<'_>> {
+    pub fn writable(&self, reach: AccessCheck, access: Access) -> Option<SpanMut<'_>> {
         let bytes = self.readable(reach, access).filter(|_| access.intersects(WRITING))?;
         // SAFETY: a region with such a right is writable.
         Some(unsafe { SpanMut::new(bytes) })
@@ -248,15 +248,15 @@ mod tests {
     fn key_domain_bounds_and_rights_are_each_checked() {
         let mut regions = Regions::default();
         let key = regions.insert(region(), crate::random::u64).unwrap();
-        let whole = Reach { domain: 1, qpn: 0, key, address: 5000, length: 100 };
+        let whole = AccessCheck { domain: 1, qpn: 0, key, address: 5000, length: 100 };
         assert!(regions.readable(whole, Access::REMOTE_READ).is_some());
         for wrong in [
-            Reach { key: key ^ 1 << 31, ..whole },
-            Reach { domain: 2, ..whole },
-            Reach { address: 4999, length: 1, ..whole },
-            Reach { address: 5001, ..whole },
-            Reach { address: u64::MAX, length: 5010, ..whole },
-            Reach { length: u32::MAX, ..whole },
+            AccessCheck { key: key ^ 1 << 31, ..whole },
+            AccessCheck { domain: 2, ..whole },
+            AccessCheck { address: 4999, length: 1, ..whole },
+            AccessCheck { address: 5001, ..whole },
+            AccessCheck { address: u64::MAX, length: 5010, ..whole },
+            AccessCheck { length: u32::MAX, ..whole },
         ] {
             assert!(regions.readable(wrong, Access::REMOTE_READ).is_none(), "{wrong:?}");
         }
@@ -274,7 +274,10 @@ mod tests {
         for &key in &keys {
             assert!(
                 regions
-                    .readable(Reach { domain: 1, qpn: 0, key, address: 5000, length: 1 }, Access::empty())
+                    .readable(
+                        AccessCheck { domain: 1, qpn: 0, key, address: 5000, length: 1 },
+                        Access::empty()
+                    )
                     .is_some()
             );
         }

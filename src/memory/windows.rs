@@ -2,7 +2,7 @@
 //!
 //! A window holds no pointer. Each access goes on through its region's key, so it ends with that region.
 
-use super::Reach;
+use super::AccessCheck;
 use crate::types::{Access, Binding, WindowType};
 
 const REMOTE: Access = Access::REMOTE_WRITE.union(Access::REMOTE_READ).union(Access::REMOTE_ATOMIC);
@@ -43,7 +43,7 @@ impl Window {
     }
 
     /// What a peer's `reach` means in the region, if the window allows it.
-    pub fn translate(&self, reach: Reach, access: Access) -> Option<Reach> {
+    pub fn translate(&self, reach: AccessCheck, access: Access) -> Option<AccessCheck> {
         let (binding, owner) = self.bound?;
         let offset = reach.address.checked_sub(if binding.zero_based { 0 } else { binding.address })?;
         let is_allowed = REMOTE.intersects(access)
@@ -51,7 +51,7 @@ impl Window {
             && (self.kind == WindowType::One || owner == reach.qpn)
             && reach.domain == self.domain
             && offset.checked_add(reach.length.into())? <= binding.length;
-        is_allowed.then(|| Reach {
+        is_allowed.then(|| AccessCheck {
             key: binding.region,
             address: binding.address.wrapping_add(offset),
             ..reach

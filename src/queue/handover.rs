@@ -1,12 +1,12 @@
 //! How posters, pollers and the progress thread pass the engine around, so that no request is stranded.
 //!
-//! A poster that finds the claim taken marks its queue pair and leaves a note, and the holder serves it before going.
+//! A poster that finds the lock taken marks its queue pair and leaves a note, and the holder serves it before going.
 //! One that holds its requests back for a batch marks it and wakes the progress thread, if that has stopped ticking.
 
 use crossbeam_utils::CachePadded;
 
 use super::atomic::{AtomicU8, Ordering};
-use super::{Claim, Claimed, ReadySet};
+use super::{EngineLock, Locked, ReadySet};
 
 /// What the progress thread is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub enum Watch {
     Parked,
 }
 
-/// What is behind the claim.
+/// What is behind the lock.
 pub trait Served {
     /// Sends for every queue pair in `ready`.
     fn serve(&mut self, ready: &ReadySet);
@@ -29,22 +29,22 @@ pub trait Served {
 
 /// Each call that returns true asks its caller to wake the progress thread.
 pub struct Handover<E> {
-    pub claim: CachePadded<Claim<E>>,
+    pub lock: CachePadded<EngineLock<E>>,
     pub ready: ReadySet,
     watch: AtomicU8,
 }
 
 impl<E: Served> Handover<E> {
     pub fn new(engine: E, queue_pairs: u32) -> Self {
-        let (claim, ready) = (CachePadded::new(Claim::new(engine)), ReadySet::new(queue_pairs));
-        Self { claim, ready, watch: AtomicU8::new(Watch::Clock as u8) }
+        let (lock, ready) = (CachePadded::new(EngineLock::new(engine)), ReadySet::new(queue_pairs));
+        Self { lock, ready, watch: AtomicU8::new(Watch::Clock as u8) }
     }
 
-    /// Marks `index`, and takes the claim unless its holder will see to that.
+    /// Marks `index`, and takes the lock unless its holder will see to that.
     #[inline]
-    pub fn mark_and_take(&self, index: u32) -> Option<Claimed<'_, E>> {
+    pub fn mark_and_take(&self, index: u32) -> Option<Locked<'_, E>> {
         self.ready.mark(index);
-        self.claim.take_or_leave_note()
+        self.lock.take_or_leave_note()
     }
 
     /// Marks `index` for whoever runs the engine next.
@@ -55,17 +55,17 @@ impl<E: Served> Handover<E> {
         self.rouse(Watch::Parked)
     }
 
-    /// Releases the claim, after serving those who left a note.
+    /// Releases the lock, after serving those who left a note.
     #[inline]
     #[must_use]
-    pub fn leave<'a>(&'a self, mut engine: Claimed<'a, E>) -> bool {
+    pub fn leave<'a>(&'a self, mut engine: Locked<'a, E>) -> bool {
         let mut wake = false;
         loop {
-            // The thread parks while it holds the claim, which orders this load.
+            // The thread parks while it holds the lock, which orders this load.
             if self.watch.load(Ordering::Relaxed) == Watch::Parked as u8 && engine.has_deadline() {
                 wake |= self.rouse(Watch::Parked);
             }
-            let Some(again) = engine.release().then(|| self.claim.take_or_leave_note()).flatten() else {
+            let Some(again) = engine.release().then(|| self.lock.take_or_leave_note()).flatten() else {
                 return wake;
             };
             engine = again;
@@ -86,9 +86,9 @@ impl<E: Served> Handover<E> {
         self.watch.store(watch as u8, Ordering::SeqCst);
     }
 
-    /// The progress thread's way to release the claim. Returns false if it must run again instead of waiting.
+    /// The progress thread's way to release the lock. Returns false if it must run again instead of waiting.
     #[must_use]
-    pub fn may_wait(&self, engine: Claimed<'_, E>, watch: Watch) -> bool {
+    pub fn may_wait(&self, engine: Locked<'_, E>, watch: Watch) -> bool {
         // A poster marks and then looks at `watch`; this sets `watch` and then looks for marks. One sees the other.
         self.set_watch(watch);
         total_order();

@@ -1,12 +1,12 @@
 //! The lock-free structures between a program's threads and the engine.
 
-mod claim;
 mod handover;
+mod lock;
 mod ready;
 mod ring;
 
-pub use claim::{Claim, Claimed};
 pub use handover::{Handover, Served, Watch};
+pub use lock::{EngineLock, Locked};
 pub use ready::ReadySet;
 pub use ring::{Consumer, Producer, ring};
 

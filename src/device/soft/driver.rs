@@ -16,7 +16,7 @@ use crate::device::signal::Signal;
 use crate::engine::{self, Acks, Flush, Host, PostHistory, Posting, numbering};
 use crate::error::Result;
 use crate::link::Link;
-use crate::queue::{Claimed, Handover, Watch};
+use crate::queue::{Handover, Locked, Watch};
 use crate::time::Instant;
 
 /// A poller that loses this often in a row probably shares its core with the holder, and lets it run.
@@ -81,7 +81,7 @@ impl Driver {
     /// Gives the queue pair at `index` a turn, on this thread or on the one that holds the lock.
     #[inline]
     pub fn send(&self, index: u32, flush: Flush) {
-        let taken = self.handover.claim.try_take();
+        let taken = self.handover.lock.try_take();
         if let Some(mut engine) = taken.or_else(|| self.handover.mark_and_take(index)) {
             engine.send(&self.handover.ready, Some(index), flush);
             self.leave(engine);
@@ -91,7 +91,7 @@ impl Driver {
     /// One round of sending, receiving and timers on the program's thread, unless another thread is at it.
     #[inline]
     pub fn poll(&self) {
-        let Some(mut engine) = self.handover.claim.try_take() else { return self.lose() };
+        let Some(mut engine) = self.handover.lock.try_take() else { return self.lose() };
         self.losses.store(0, Relaxed);
         self.history.on_poll();
         let received = engine
@@ -121,7 +121,7 @@ impl Driver {
     /// Waits for the lock and applies `change`. What was posted before goes out first.
     pub fn control<R>(&self, change: impl FnOnce(&mut Engine) -> R) -> R {
         let mut pauses = 0;
-        let mut engine = self.handover.claim.wait(|| {
+        let mut engine = self.handover.lock.wait(|| {
             pauses += 1;
             // Yielding alone would never let a holder of lower priority run.
             if pauses < 100 { thread::yield_now() } else { thread::sleep(Duration::from_micros(50)) }
@@ -136,7 +136,7 @@ impl Driver {
     /// Sends what peers are owed, waits a moment for it to arrive, and tells them that this end is closing.
     pub fn close(&self) {
         let attempt = |_| {
-            self.handover.claim.try_take().or_else(|| {
+            self.handover.lock.try_take().or_else(|| {
                 thread::sleep(CLOSING_PAUSE);
                 None
             })
@@ -155,7 +155,7 @@ impl Driver {
     }
 
     #[inline]
-    fn leave<'a>(&'a self, engine: Claimed<'a, Engine>) {
+    fn leave<'a>(&'a self, engine: Locked<'a, Engine>) {
         self.wake_if(self.handover.leave(engine));
     }
 
@@ -178,7 +178,7 @@ impl Driver {
     /// One round on the progress thread, which will then wait as `watch` says. `None` if the lock is taken.
     pub fn stand_in(&self, watch: Watch) -> Option<Round> {
         self.set_watch(Watch::Link);
-        let mut engine = self.handover.claim.try_take()?;
+        let mut engine = self.handover.lock.try_take()?;
         self.history.on_poll();
         // A program that watches memory replies without having polled. If its peer's next WRITE then comes with the
         // ACK that it polls for, it has no more need of this thread.

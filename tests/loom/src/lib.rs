@@ -14,7 +14,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use loom::thread;
 
-use queue::{Claim, Handover, ReadySet, Served, Watch, ring};
+use queue::{EngineLock, Handover, ReadySet, Served, Watch, ring};
 
 fn model(check: fn()) {
     let mut builder = loom::model::Builder::new();
@@ -46,17 +46,17 @@ fn a_ring_hands_each_slot_over_in_order_and_without_a_race() {
 }
 
 #[test]
-fn one_thread_at_a_time_holds_a_claim() {
+fn one_thread_at_a_time_holds_a_lock() {
     model(|| {
-        let claim = Arc::new(Claim::new(UnsafeCell::new(0)));
+        let lock = Arc::new(EngineLock::new(UnsafeCell::new(0)));
         // SAFETY: loom checks that nobody else is at the cell.
         let add = |cell: &UnsafeCell<u32>| cell.with_mut(|count| unsafe { *count += 1 });
-        let other = claim.clone();
+        let other = lock.clone();
         let taker = thread::spawn(move || other.try_take().map(|cell| add(&cell)).is_some());
-        add(&claim.wait(thread::yield_now));
+        add(&lock.wait(thread::yield_now));
         let expected = 1 + u32::from(taker.join().unwrap());
         // SAFETY: as above.
-        assert_eq!(claim.try_take().unwrap().with(|count| unsafe { *count }), expected);
+        assert_eq!(lock.try_take().unwrap().with(|count| unsafe { *count }), expected);
     });
 }
 
@@ -101,7 +101,7 @@ impl Device {
     /// One round of the progress thread. Returns whether it then sleeps with no timer.
     fn park(&self) -> bool {
         self.handover.set_watch(Watch::Link);
-        self.handover.claim.try_take().is_some_and(|mut engine| {
+        self.handover.lock.try_take().is_some_and(|mut engine| {
             engine.serve(&self.handover.ready);
             let is_idle = !engine.has_deadline();
             self.handover.may_wait(engine, Watch::Parked) && is_idle
@@ -109,7 +109,7 @@ impl Device {
     }
 
     fn sent(&self) -> [u32; 2] {
-        self.handover.claim.try_take().unwrap().sent
+        self.handover.lock.try_take().unwrap().sent
     }
 
     fn spawn(self: &Arc<Self>, work: fn(&Self) -> bool) -> thread::JoinHandle<bool> {
@@ -134,7 +134,7 @@ fn no_post_is_stranded_by_a_control_call() {
     model(|| {
         let device = Device::new();
         let control = device.spawn(|device| {
-            let mut engine = device.handover.claim.wait(thread::yield_now);
+            let mut engine = device.handover.lock.wait(thread::yield_now);
             engine.serve(&device.handover.ready);
             device.handover.leave(engine)
         });

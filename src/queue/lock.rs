@@ -11,67 +11,63 @@ use super::atomic::{AtomicU32, Ordering};
 const HELD: u32 = 1;
 /// Someone left work for the holder.
 const NOTE: u32 = 2;
-/// One per thread in [`Claim::wait`]. They go first, or spinning pollers would starve them.
+/// One per thread in [`EngineLock::wait`]. They go first, or spinning pollers would starve them.
 const WAITER: u32 = 4;
 
 /// A value that one thread at a time may use.
-pub struct Claim<T> {
+pub struct EngineLock<T> {
     state: AtomicU32,
     value: UnsafeCell<T>,
     guard: Guarded,
 }
 
 // SAFETY: only the thread that set `HELD` reaches the value, with acquire and release around its turn.
-unsafe impl<T: Send> Sync for Claim<T> {}
+unsafe impl<T: Send> Sync for EngineLock<T> {}
 
-impl<T> Claim<T> {
-    /// An unclaimed value.
+impl<T> EngineLock<T> {
+    /// An unlocked value.
     pub fn new(value: T) -> Self {
         Self { state: AtomicU32::new(0), value: UnsafeCell::new(value), guard: Guarded::default() }
     }
 
-    /// Takes the claim if it is free.
+    /// Takes the lock if it is free.
     #[inline]
-    pub fn try_take(&self) -> Option<Claimed<'_, T>> {
-        self.state
-            .compare_exchange(0, HELD, Ordering::Acquire, Ordering::Relaxed)
-            .ok()
-            .map(|_| self.claimed())
+    pub fn try_take(&self) -> Option<Locked<'_, T>> {
+        self.state.compare_exchange(0, HELD, Ordering::Acquire, Ordering::Relaxed).ok().map(|_| self.locked())
     }
 
-    /// Takes the claim, or else makes sure that a later [`Claimed::release`] returns true.
+    /// Takes the lock, or else makes sure that a later [`Locked::release`] returns true.
     #[inline]
-    pub fn take_or_leave_note(&self) -> Option<Claimed<'_, T>> {
+    pub fn take_or_leave_note(&self) -> Option<Locked<'_, T>> {
         let update = |state| Some(if state == 0 { HELD } else { state | NOTE });
-        (self.state.fetch_update(Ordering::AcqRel, Ordering::Relaxed, update) == Ok(0))
-            .then(|| self.claimed())
+        (self.state.fetch_update(Ordering::AcqRel, Ordering::Relaxed, update) == Ok(0)).then(|| self.locked())
     }
 
-    /// Takes the claim, calling `pause` while another thread has it. Not for the data path.
-    pub fn wait(&self, mut pause: impl FnMut()) -> Claimed<'_, T> {
+    /// Takes the lock, calling `pause` while another thread has it. Not for the data path.
+    pub fn wait(&self, mut pause: impl FnMut()) -> Locked<'_, T> {
         self.state.fetch_add(WAITER, Ordering::Relaxed);
         let take = |state| (state & HELD == 0).then(|| state - WAITER + HELD);
         while self.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, take).is_err() {
             pause();
         }
-        self.claimed()
+        self.locked()
     }
 
     #[inline]
-    fn claimed(&self) -> Claimed<'_, T> {
+    fn locked(&self) -> Locked<'_, T> {
         self.guard.touch();
-        Claimed { state: &self.state, value: &self.value }
+        Locked { state: &self.state, value: &self.value }
     }
 }
 
-/// A held [`Claim`]. End it with [`Self::release`]; dropping it, as a panic does, frees it and loses any note.
-pub struct Claimed<'a, T> {
+/// A held [`EngineLock`]. End it with [`Self::release`]; dropping it, as a panic does, frees it and loses any note.
+pub struct Locked<'a, T> {
     state: &'a AtomicU32,
     value: &'a UnsafeCell<T>,
 }
 
-impl<T> Claimed<'_, T> {
-    /// Frees the claim. Returns true if a note was left, in which case the caller must see to the work.
+impl<T> Locked<'_, T> {
+    /// Frees the lock. Returns true if a note was left, in which case the caller must see to the work.
     #[inline]
     #[must_use]
     pub fn release(self) -> bool {
@@ -84,22 +80,22 @@ impl<T> Claimed<'_, T> {
     }
 }
 
-impl<T> Drop for Claimed<'_, T> {
+impl<T> Drop for Locked<'_, T> {
     fn drop(&mut self) {
         self.free();
     }
 }
 
-impl<T> Deref for Claimed<'_, T> {
+impl<T> Deref for Locked<'_, T> {
     type Target = T;
     #[inline]
     fn deref(&self) -> &T {
-        // SAFETY: the claim is held, so no other thread reaches the value.
+        // SAFETY: the lock is held, so no other thread reaches the value.
         unsafe { &*self.value.get() }
     }
 }
 
-impl<T> DerefMut for Claimed<'_, T> {
+impl<T> DerefMut for Locked<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: as in `deref`.
