@@ -7,7 +7,7 @@ use core::mem::{replace, take};
 use super::context::{Context, Stream};
 use super::numbering::TABLE_LEN;
 use super::pair::Waiting;
-use super::peers::{Peer, by_port};
+use super::peers::{BULK_BYTES, Peer, by_port};
 use super::{Flush, Host, Scheduler, Settings};
 use crate::channel::{Channel, MAX_BATCH, Outlet, Pool, Rest, State, Stop};
 use crate::error::Result;
@@ -316,6 +316,7 @@ impl Scheduler {
         let mut host = Context { ends: &mut pair.ends, resources: &mut self.resources, io };
         let blocked = pair.transport.transmit(&mut host, InFlight::UNLIMITED, now);
         let mut is_broken = host.io.is_broken;
+        membership.was_bulk = room - host.io.room >= BULK_BYTES;
         if blocked != Blocked::Idle {
             peer.wait(&mut self.peers.neighbours, index, membership, Waiting::Backlogged);
         } else if take(&mut membership.must_tell_closed) {

@@ -38,6 +38,14 @@ impl Line {
         }
     }
 
+    pub fn push_front(&mut self, Neighbours(neighbours): &mut Neighbours, index: u32) {
+        neighbours[index as usize] = [END, self.first];
+        match core::mem::replace(&mut self.first, index as u16) {
+            END => self.last = index as u16,
+            first => neighbours[usize::from(first)][0] = index as u16,
+        }
+    }
+
     #[inline]
     pub fn pop(&mut self, neighbours: &mut Neighbours) -> Option<u32> {
         let first = (self.first != END).then_some(self.first.into())?;

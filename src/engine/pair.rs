@@ -126,6 +126,8 @@ pub struct Membership {
     /// What it has taken of the peer's credit.
     pub share: Share,
     pub waiting: Option<Waiting>,
+    /// Its last turn carried a large message.
+    pub was_bulk: bool,
     /// It has failed, and the peer has yet to be told.
     pub must_tell_closed: bool,
     /// Its frames go into a ring, and the peer is known to have one back.
@@ -140,6 +142,7 @@ impl Membership {
             since,
             share: Share::default(),
             waiting: None,
+            was_bulk: false,
             must_tell_closed: false,
             is_on_ring,
             is_heard: false,

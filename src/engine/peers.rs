@@ -16,6 +16,8 @@ use crate::wire::{ROCE_PORT, ports};
 
 /// Source ports toward one peer. Switches seldom have more equal paths between two hosts.
 pub const MAX_LANES: usize = 4;
+/// A turn with this many bytes is no request or reply, but part of a transfer.
+pub const BULK_BYTES: usize = 16 * 1024;
 
 pub struct Peer {
     /// Its traffic class is that of the queue pair that sent last.
@@ -80,8 +82,19 @@ impl Peer {
         how: Waiting,
     ) {
         if membership.waiting.is_none() {
+            // Or a few that post one large message at a time would get half of the link, beside any number.
+            let how =
+                if membership.was_bulk && !self.backlogged.is_empty() { Waiting::Backlogged } else { how };
             membership.waiting = Some(how);
             self.line(how).push(neighbours, index);
+        }
+    }
+
+    /// For a queue pair whose turn was cut short.
+    pub fn wait_first(&mut self, neighbours: &mut Neighbours, index: u32, membership: &mut Membership) {
+        if membership.waiting.is_none() {
+            membership.waiting = Some(Waiting::Backlogged);
+            self.backlogged.push_front(neighbours, index);
         }
     }
 

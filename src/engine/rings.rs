@@ -6,6 +6,7 @@ use core::mem::{replace, take};
 use super::Scheduler;
 use super::context::{Context, Ring};
 use super::pair::{Pair, Waiting};
+use super::peers::BULK_BYTES;
 use crate::link::{Carrier, Link, Origin, Route};
 use crate::memory::Span;
 use crate::time::{Instant, Interval};
@@ -106,9 +107,14 @@ impl Scheduler {
         let mut host = Context { ends: &mut pair.ends, resources: &mut self.resources, io };
         let blocked = pair.transport.transmit(&mut host, InFlight::UNLIMITED, now);
         let Ring { room, is_full, .. } = host.io;
+        membership.was_bulk = TURN_BYTES - room >= BULK_BYTES;
         if blocked != Blocked::Idle {
             let (key, peer) = (membership.peer, &mut self.peers.table[membership.peer as usize]);
-            peer.wait(&mut self.peers.neighbours, index, membership, Waiting::Backlogged);
+            if is_full && room > TURN_BYTES / 2 {
+                peer.wait_first(&mut self.peers.neighbours, index, membership);
+            } else {
+                peer.wait(&mut self.peers.neighbours, index, membership, Waiting::Backlogged);
+            }
             if !replace(&mut peer.is_listed, true) {
                 self.ring_backlog.peers.push(key);
             }
