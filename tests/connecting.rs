@@ -320,3 +320,81 @@ fn each_side_retries_no_more_often_than_its_peer_asks() {
         assert_eq!((attributes.retry_count, attributes.rnr_retry), (Some(3), Some(5)));
     }
 }
+
+fn open_shm(name: &str) -> Device {
+    Device::open(&format!("shm:{name}")).unwrap()
+}
+
+#[test]
+fn any_address_of_this_host_leads_to_a_listener_on_shm() {
+    let Some([host, _far]) = Namespace::pair(1500) else { return };
+    host.run(|| {
+        let [near, far, stranger] = ["a", "a", "b"].map(open_shm);
+        let listener = far.listen(7471, &ListenConfig::default()).unwrap();
+        let own = listener.local_addr().to_string();
+        for (device, address) in [
+            (&near, "127.0.0.1:7471"),
+            (&near, "[::1]:7471"),
+            (&near, "192.0.2.1:7471"),
+            (&near, &own),
+            (&far, "127.0.0.1:7471"),
+        ] {
+            let (mut client, mut server) = (End::new(device), End::new(&far));
+            let outgoing = client.ask(address.parse().unwrap());
+            let incoming = request(&listener).accept(&server.qp, &[]).unwrap();
+            assert_eq!((event(&outgoing), outgoing.peer_addr().to_string()), (Established, address.into()));
+            client.send_to(&mut server);
+            server.send_to(&mut client);
+            drop(incoming);
+            assert_eq!(event(&outgoing), Disconnected);
+        }
+        let refusal = |device, address: &str| {
+            End::new(device).qp.connect_to(address.parse().unwrap(), &[], &patient()).unwrap_err()
+        };
+        assert!(refusal(&near, "192.0.2.2:7471").message().contains("reaches only this host"));
+        assert_eq!(refusal(&stranger, "127.0.0.1:7471").errno(), libc::ECONNREFUSED);
+
+        let taken = near.listen(7471, &ListenConfig::default()).unwrap_err();
+        assert!(taken.message().contains("port 7471 of shm:a already has a listener"), "{taken}");
+        stranger.listen(7471, &ListenConfig::default()).unwrap();
+    });
+}
+
+#[test]
+fn a_request_on_shm_can_be_withdrawn() {
+    let name = new_ip();
+    let [near, far] = [&name; 2].map(|name| open_shm(name));
+    let (client, server, listener) = (End::new(&near), End::new(&far), listen(&far));
+    let outgoing = client.ask(([127, 0, 0, 1], listener.local_addr().port()).into());
+    let asked = request(&listener);
+    drop(outgoing);
+    // The relay keeps order, so once the next request has come, so has the withdrawal.
+    let _next = client.ask(listener.local_addr());
+    let _taken = request(&listener);
+    let error = asked.accept(&server.qp, &[]).unwrap_err();
+    assert!(error.message().contains("gave up waiting"), "{error}");
+}
+
+/// The disconnection goes by the network, and the acknowledgement waits in a ring behind a long message.
+#[test]
+fn a_disconnection_does_not_overtake_an_acknowledgement_in_shared_memory() {
+    let devices = [",local=shm,progress=off", ",local=shm"].map(|options| open(&(new_ip() + options)));
+    let listener = listen(&devices[1]);
+    let [[mut client, mut server], [mut sink, mut source]] =
+        [(); 2].map(|()| devices.each_ref().map(End::new));
+    let [outgoing, incoming] = join(&mut client, &mut server, &listener);
+    let _bulk = join(&mut sink, &mut source, &listener);
+    let [to, from] =
+        [&sink, &source].map(|end| end.pd.register(&Buffer::from(vec![0; 1 << 16]), Access::all()).unwrap());
+
+    server.post_receive();
+    for _ in 0..12 {
+        source.qp.post_send(&[Request::write(&from, to.remote())]).unwrap();
+    }
+    devices[1].progress();
+    client.qp.post_send(&[Request::send(client.region.piece(..8)).signaled()]).unwrap();
+    assert_eq!(server.cq.wait(PATIENCE).unwrap().status, Status::SUCCESS);
+    drop(incoming);
+    assert_eq!(event(&outgoing), Disconnected);
+    assert_eq!(client.cq.wait(PATIENCE).unwrap().status, Status::SUCCESS);
+}

@@ -17,9 +17,7 @@ use crate::error::{Error, Result};
 use crate::fork::Local;
 use crate::memory::headroom;
 use crate::transport::cm::PrivateDataLimits;
-use crate::types::{
-    Capabilities, ConnectConfig, ConnectionEvent, ListenConfig, Offer, QpConfig, QpState, QpType,
-};
+use crate::types::{ConnectConfig, ConnectionEvent, ListenConfig, Offer, QpConfig, QpState, QpType};
 
 const MAX_BACKLOG: u32 = 4096;
 /// What a forked child is told of its parent's connection, whose lock may be held for ever there.
@@ -81,17 +79,8 @@ impl Device {
 
     fn connection_manager(&self) -> Result<&soft_cm::ConnectionManager> {
         headroom::check(0)?;
-        let info = self.info();
-        self.1
-            .get()?
-            .as_ref()
-            .filter(|_| info.capabilities.contains(Capabilities::CONNECTION_MANAGER))
-            .ok_or_else(|| {
-                Error::unsupported(format!(
-                    "{} cannot connect by IP address and port; swap endpoints instead",
-                    info.name
-                ))
-            })
+        let on_hardware = || Error::unsupported("a verbs device moves the queue pair itself; use connect_to");
+        self.1.get()?.as_ref().ok_or_else(on_hardware)
     }
 }
 

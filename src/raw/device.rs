@@ -29,11 +29,8 @@ impl Device {
     }
 
     fn new(device: backend::Device) -> Result<Self> {
-        let manage = |device: &crate::device::soft::Device| {
-            let is_managed = device.info().capabilities.contains(crate::Capabilities::CONNECTION_MANAGER);
-            is_managed.then(|| soft_cm::ConnectionManager::new(device)).transpose()
-        };
-        let manager = dispatch!(Device, &device, |device| manage(device)?, |_| None);
+        let manager =
+            dispatch!(Device, &device, |device| Some(soft_cm::ConnectionManager::new(device)?), |_| None);
         Ok(Self(Local::new(device), Local::new(manager)))
     }
 

@@ -79,4 +79,8 @@ counters! {
     icrc_id_solved,
     /// Asynchronous events lost because nobody read the earlier ones.
     events_lost,
+    /// Bytes that the device wrote to shared memory, with their headers.
+    shm_bytes_sent,
+    /// Bytes that it read from there.
+    shm_bytes_received,
 }

@@ -19,7 +19,7 @@ const LIBRARY: &str = "libadverb_preload.so";
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  adverb run -- ib_send_bw &\n  adverb run -- ib_send_bw localhost")]
 pub struct Args {
-    /// The device: udp:IP, udp:IFNAME, udp:SUBNET, xdp:IFNAME or shm:NAME [default: ADVERB_DEVICE, else udp]
+    /// The device: udp:IP, udp:IFNAME, udp:SUBNET, xdp:IFNAME or shm:NAME [default: ADVERB_DEVICE, else auto]
     #[arg(short, long)]
     device: Option<String>,
 

@@ -105,10 +105,14 @@ fn mixed_sizes_are_verified_and_counted_byte_for_byte() {
 fn a_result_names_the_wire_that_its_messages_used() {
     for command in ["lat", "bw"] {
         let [device, memory] = [udp(), shm()];
-        let roce = format!("{device},wire=roce");
-        for (at_server, at_client, wire) in
-            [(&device, &device, "channel"), (&roce, &device, "roce"), (&memory, &memory, "shm")]
-        {
+        let [roce, local] = ["wire=roce", "local=shm"].map(|option| format!("{device},{option}"));
+        for (at_server, at_client, wire) in [
+            (&device, &device, "channel"),
+            (&local, &local, "shm"),
+            (&local, &device, "channel"),
+            (&roce, &device, "roce"),
+            (&memory, &memory, "shm"),
+        ] {
             let server = Server::start(&format!("{command} -d {at_server} --json"));
             let client =
                 Ending::of(server.client(&format!("{command} -d {at_client} --json -n 5 --warmup 0")));
@@ -116,6 +120,24 @@ fn a_result_names_the_wire_that_its_messages_used() {
                 assert_eq!(side.document()["results"][0]["wire"], wire, "{command} on {at_server}");
             }
         }
+    }
+}
+
+#[test]
+fn shm_connects_by_address() {
+    let result = &measure("lat", &shm(), "-R -n 20 --verify")["results"][0];
+    assert_eq!((&result["wire"], &result["messages"]), (&"shm".into(), &20.into()));
+}
+
+#[test]
+fn the_default_device_says_that_it_used_shared_memory() {
+    let Some([host, _far]) = test_support::Namespace::pair(1500) else { return };
+    for command in ["lat", "bw"] {
+        let document = host.run(|| measure(command, "auto", "-n 20"));
+        let result = &document["results"][0];
+        assert_eq!((&result["name"], &result["wire"]), (&"adverb shm".into(), &"shm".into()));
+        assert!(result["mtu"].is_null(), "no interface was used: {result}");
+        assert!(number(&result["client"]["counters"]["shm_bytes_sent"]) > 0.0, "{result}");
     }
 }
 

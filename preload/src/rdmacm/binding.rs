@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
 
-use adverb::{Error, Result};
+use adverb::{DeviceKind, Error, Result};
 use libc::sockaddr as c_sockaddr;
 
 use super::abi::*;
@@ -21,6 +21,11 @@ fn is_of_this_host(ip: IpAddr) -> bool {
     ip.is_loopback() || if_addrs::get_if_addrs().iter().flatten().any(|entry| entry.ip() == ip)
 }
 
+/// An `shm` device stands for all of this host's addresses.
+fn is_on_shm() -> bool {
+    port::known().is_ok_and(|port| port.info.kind == DeviceKind::Shm)
+}
+
 /// The device's addresses that a listener bound to `ip` serves, as `ListenConfig` says it.
 pub fn served_by(listener: &Id, ip: IpAddr, main: IpAddr) -> Option<IpAddr> {
     match ip.to_canonical() {
@@ -34,7 +39,9 @@ pub fn served_by(listener: &Id, ip: IpAddr, main: IpAddr) -> Option<IpAddr> {
 
 /// Whether a request from `peer` may reach the listener.
 pub fn admits(listener: &Id, peer: IpAddr) -> bool {
-    !listener.local.is_some_and(|local| local.ip().to_canonical().is_loopback()) || is_of_this_host(peer)
+    !listener.local.is_some_and(|local| local.ip().to_canonical().is_loopback())
+        || is_on_shm()
+        || is_of_this_host(peer)
 }
 
 fn not_served(ip: IpAddr, own: IpAddr) -> Error {
@@ -56,7 +63,7 @@ pub fn bind(table: &mut Table, id: *mut rdma_cm_id, local: Option<SocketAddr>) -
     let wildcard = if own.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0u8; 16]) };
     let mut local = local.unwrap_or((wildcard, 0).into());
     let ip = local.ip().to_canonical();
-    let is_served = port.index_of(ip).is_some();
+    let is_served = port.index_of(ip).is_some() || is_on_shm() && is_of_this_host(ip);
     if !is_served && !ip.is_unspecified() && !ip.is_loopback() {
         return Err(not_served(ip, own));
     }
@@ -69,7 +76,7 @@ pub fn bind(table: &mut Table, id: *mut rdma_cm_id, local: Option<SocketAddr>) -
         local.set_port(0x8000 | random() as u16);
     }
     bound.set_local(local);
-    if is_served { table.attach(id, ip) } else { Ok(()) }
+    if is_served { table.attach(id, if is_on_shm() { own } else { ip }) } else { Ok(()) }
 }
 
 fn resolve(
@@ -97,7 +104,7 @@ fn resolve(
     };
     table.attach(id, source)?;
     let resolved = table.id(id)?;
-    let shown = if named.ip().is_loopback() { named.ip() } else { source };
+    let shown = if named.ip().is_loopback() || is_on_shm() { named.ip() } else { source };
     resolved.set_local((shown, bound.map_or(0, |local| local.port())).into());
     resolved.set_peer(peer, named, mtu);
     table.post(id, RDMA_CM_EVENT_ADDR_RESOLVED, 0)

@@ -26,6 +26,9 @@ const CLOSING_PAUSE: Duration = Duration::from_micros(50);
 /// A process that is ending tries for the lock this many times. It may be ending in a signal handler that holds it.
 const CLOSING_ATTEMPTS: usize = 1000;
 
+/// A round takes 32 KiB of a ring's 1 MiB.
+const CATCH_UP_ROUNDS: usize = 32;
+
 /// The kernel's clock and randomness.
 pub struct System;
 
@@ -131,6 +134,11 @@ impl Driver {
         engine.settle();
         self.leave(engine);
         result
+    }
+
+    /// Takes in what has arrived, up to all that a ring in shared memory holds.
+    pub fn catch_up(&self) {
+        self.control(|engine| (0..CATCH_UP_ROUNDS).all(|_| engine.run(&self.handover.ready, Acks::AtOnce)));
     }
 
     /// Sends what peers are owed, waits a moment for it to arrive, and tells them that this end is closing.

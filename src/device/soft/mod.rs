@@ -29,7 +29,7 @@ pub use shared::describe;
 pub use shared_receive_queue::SharedReceiveQueue;
 pub use steering::Steering;
 
-use crate::engine::{Notice, Notify, Path};
+use crate::engine::{Notice, Notify};
 use crate::error::Result;
 use crate::options::DeviceName;
 use crate::types::Gid;
@@ -70,11 +70,6 @@ impl Device {
         self.0.driver.control(|engine| std::iter::from_fn(|| engine.take_notice()).take(most).collect())
     }
 
-    /// The way to the device at `to`, or why there is none.
-    pub fn path(&self, from: Option<IpAddr>, to: SocketAddr) -> Result<Path> {
-        self.0.path(&Address { source: from.map(Gid::from), ..Gid::from(to.ip()).into() }, to.port())
-    }
-
     /// The address that packets to `peer` leave from, and their largest path MTU.
     pub fn route(&self, from: Option<IpAddr>, peer: IpAddr) -> Result<(IpAddr, u32)> {
         self.0.route(from, peer)
@@ -90,7 +85,8 @@ impl Device {
 
     /// Sends from queue pair 1. A failure is one more way to lose a datagram.
     pub fn send_management(&self, from: Option<IpAddr>, to: SocketAddr, mad: &Mad) {
-        if let Ok(path) = self.path(from, to) {
+        let address = Address { source: from.map(Gid::from), ..Gid::from(to.ip()).into() };
+        if let Ok(path) = self.0.path(&address, to.port()) {
             self.0.driver.control(|engine| engine.send_management(&path, mad));
         }
     }

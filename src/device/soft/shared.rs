@@ -17,7 +17,7 @@ use crate::device::closing::Closing;
 use crate::device::signal::Signal;
 use crate::engine::{Path, Resources, Settings, numbering};
 use crate::error::{Error, Result};
-use crate::link::{Control, Link, Opened, Properties, faults};
+use crate::link::{Control, Link, Opened, Properties, faults, shm};
 use crate::memory::MAX_REGIONS;
 use crate::options::DeviceName;
 use crate::time::Interval;
@@ -163,6 +163,9 @@ impl Shared {
 
     /// The address that packets to `peer` leave from, and their largest path MTU.
     pub fn route(&self, from: Option<IpAddr>, peer: IpAddr) -> Result<(IpAddr, u32)> {
+        if self.info.kind == DeviceKind::Shm {
+            return shm::check_address(peer).map(|()| (self.info.gid.ip(), self.info.mtu));
+        }
         let route =
             self.path(&Address { source: from.map(Gid::from), ..Gid::from(peer).into() }, ROCE_PORT)?.route;
         Ok(route.source.map_or((self.info.gid.ip(), route.mtu.min(self.info.mtu)), |source| {
@@ -212,8 +215,7 @@ pub fn describe(properties: Properties, mtu_cap: Option<u32>) -> DeviceInfo {
         udp_port: if is_local { 0 } else { properties.local.port() },
         lid: 0,
         mtu: properties.mtu.min(mtu_cap.unwrap_or(u32::MAX)),
-        capabilities: Capabilities::all()
-            - if is_local { Capabilities::CONNECTION_MANAGER } else { Capabilities::empty() },
+        capabilities: Capabilities::all(),
         limits: LIMITS,
     }
 }

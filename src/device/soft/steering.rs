@@ -48,6 +48,8 @@ impl Steering {
 
     /// Moves it to Error, if it is still in the connection for which `ours` was offered.
     pub fn disconnect(&self, ours: &Offer) {
+        // The peer's DREQ may have come by the network, ahead of its last ACK in shared memory.
+        self.device.driver.catch_up();
         self.device.driver.control(|engine| {
             if self.attributes(engine).is_some_and(|now| now.recv_psn == Some(ours.endpoint.psn)) {
                 // Every state may go to Error.

@@ -11,7 +11,6 @@ use crate::device::soft::{self, Steering};
 use crate::error::{Error, Result};
 use crate::transport::cm::{self, Failure, Id, ListenerId, Manager, Source};
 use crate::types::{ConnectConfig, ConnectionEvent, ListenConfig, Offer, QpType};
-use crate::wire::ROCE_PORT;
 use crate::wire::cm::RejectReason;
 
 pub struct Listener {
@@ -137,7 +136,7 @@ impl Connection {
         let flag = Flag::new()?;
         let id = service.with(|state, now| {
             let source = Some(offer.endpoint.gid.ip()).filter(|ip| !ip.is_unspecified());
-            service.device().path(source, SocketAddr::new(peer.ip(), ROCE_PORT))?;
+            service.device().route(source, peer.ip())?;
             state.manager.other_addresses = service.device().other_addresses();
             let id = state.manager.connect(now, peer, offer, private_data, config);
             state.bindings.add(&state.manager, Source::Connection(id), flag.clone());
@@ -177,7 +176,9 @@ impl Connection {
 
     pub fn error(&self) -> Option<Error> {
         let own = self.service.with(|state, _| state.bindings.error(self.id));
-        own.or_else(|| self.read(|connection| explain::failure(connection, self.service.local().port())))
+        own.or_else(|| {
+            self.read(|connection| explain::failure(connection, self.service.device().info().udp_port))
+        })
     }
 
     pub fn reject_reason(&self) -> Option<u16> {

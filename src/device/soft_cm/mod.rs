@@ -24,7 +24,7 @@ use crate::types::{ConnectConfig, ListenConfig, Offer};
 pub struct ConnectionManager(Arc<Service>);
 
 impl ConnectionManager {
-    /// It answers from now on, since a request may be for another process on this address.
+    /// On a network it answers from now on, since a request may be for another process on this address.
     pub fn new(device: &soft::Device) -> Result<Self> {
         Service::open(device).map(Arc::new).map(Self)
     }

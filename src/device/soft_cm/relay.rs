@@ -1,4 +1,5 @@
-//! Hands datagrams from the owner of port 4791 to other processes on the same IP address.
+//! Hands datagrams from the owner of port 4791 to other processes on the same IP address, and takes requests to
+//! the listeners on `shm`.
 //!
 //! Each listener reserves an abstract Unix socket, which is unique in its network namespace and vanishes with its
 //! process. Such a socket has no permissions, so both ends check that the other is of the same user.
@@ -32,20 +33,23 @@ pub enum Reservation {
 
 pub struct Relay {
     ip: IpAddr,
+    /// An `shm` device's name. All devices of that name share their ports, whatever the address.
+    group: Option<String>,
     reservations: BTreeMap<Reservation, CloseOnFork<OwnedFd>>,
     /// Connections whose datagram has not arrived yet.
     open: VecDeque<OwnedFd>,
 }
 
 impl Relay {
-    pub fn new(ip: IpAddr) -> Self {
-        Self { ip, reservations: BTreeMap::new(), open: VecDeque::new() }
+    pub fn new(ip: IpAddr, group: Option<String>) -> Self {
+        Self { ip, group, reservations: BTreeMap::new(), open: VecDeque::new() }
     }
 
     fn socket_for(&self, reservation: Reservation) -> io::Result<(OwnedFd, SocketAddrUnix)> {
         let name = match reservation {
             Reservation::Service(service, ip) => {
-                format!("adverb/cm/{ip}/{:#x}/{}", service.0 >> 16, service.port())
+                let scope = self.group.clone().unwrap_or_else(|| ip.to_string());
+                format!("adverb/cm/{scope}/{:#x}/{}", service.0 >> 16, service.port())
             }
             Reservation::Device(port) => format!("adverb/cm/{}/device/{port}", self.ip),
         };

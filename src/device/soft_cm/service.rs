@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::options::DeviceName;
 use crate::time::{Instant, Interval};
 use crate::transport::cm::{ListenerId, Manager, requester_port};
-use crate::types::ListenConfig;
+use crate::types::{DeviceKind, ListenConfig};
 use crate::wire::ROCE_PORT;
 use crate::wire::cm::{IpHeader, Mad, Message};
 
@@ -65,19 +65,21 @@ pub struct State {
 impl Service {
     pub fn open(device: &soft::Device) -> Result<Self> {
         let failed = |e| Error::os("start the connection manager", e);
-        let local = SocketAddr::new(device.info().gid.ip(), device.info().udp_port);
+        let (info, is_shm) = (device.info(), device.info().kind == DeviceKind::Shm);
+        let local = SocketAddr::new(info.gid.ip(), if is_shm { ROCE_PORT } else { info.udp_port });
         let wake = Arc::new(Signal::new()?);
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed)?;
         epoll::add(&epoll, &wake, epoll::EventData::new_u64(0), epoll::EventFlags::IN).map_err(failed)?;
         device.open_management(wake.clone());
-        let mut relay = Relay::new(local.ip());
+        let mut relay = Relay::new(local.ip(), is_shm.then(|| info.name.clone()));
         if local.port() != ROCE_PORT {
             // Without it, a connection to another stack still fails, but only at its timeout.
             let _ = relay.reserve(Reservation::Device(local.port()), epoll.as_fd());
         }
-        let random = || crate::random::u64() as u32;
+        let mut manager = Manager::new(local, Box::new(|| crate::random::u64() as u32));
+        manager.ignores_addresses = is_shm;
         let state = Mutex::new(State {
-            manager: Manager::new(local, Box::new(random)),
+            manager,
             device: device.clone(),
             relay,
             bindings: Bindings::default(),
@@ -89,13 +91,13 @@ impl Service {
         });
         let shared = Arc::new(Shared { local, device: device.clone(), state, epoll, wake });
         let service = Self { shared, thread: Mutex::default(), closing: Closing::default() };
-        if device.has_progress_thread() {
+        if device.has_progress_thread() && !is_shm {
             service.start()?;
         }
         Ok(service)
     }
 
-    /// Starts its thread. A device with `progress=off` has none until the program listens or connects.
+    /// Starts its thread. On `shm`, or with `progress=off`, there is none until the program listens or connects.
     pub fn start(&self) -> Result<()> {
         let mut thread = self.thread.lock().unwrap_or_else(PoisonError::into_inner);
         if thread.is_none() {
@@ -128,6 +130,10 @@ impl Service {
 
     /// Reserves a port, any free one for 0, on each address that `config` covers.
     pub fn listen(&self, port: u16, config: &ListenConfig) -> Result<ListenerId> {
+        let (mut config, is_shm) = (*config, self.device().info().kind == DeviceKind::Shm);
+        if let Some(address) = config.address.take_if(|_| is_shm).filter(|ip| !ip.is_unspecified()) {
+            crate::link::shm::check_address(address).map_err(|_| crate::link::not_ours(address))?;
+        }
         let covers = |own: &IpAddr| match config.address {
             Some(wildcard) if wildcard.is_unspecified() => wildcard.is_ipv4() == own.is_ipv4(),
             address => address.is_none_or(|address| address == *own),
@@ -152,7 +158,7 @@ impl Service {
                             .map(|()| held.push(reservation))
                     },
                 );
-                if reserved.is_ok() && state.manager.listen(id, config) {
+                if reserved.is_ok() && state.manager.listen(id, &config) {
                     state.listeners.insert(id, held);
                     if self.local().port() != ROCE_PORT {
                         state.take_over(self.local().ip());
@@ -164,7 +170,10 @@ impl Service {
                     return Err(Error::os(format_args!("reserve port {chosen}"), e));
                 }
             }
-            let address = SocketAddr::new(named, port);
+            let address = match is_shm {
+                true => format!("port {port} of {}", self.device().info().name),
+                false => SocketAddr::new(named, port).to_string(),
+            };
             Err(Error::new(
                 libc::EADDRINUSE,
                 format!("{address} already has a listener; choose another port, or 0 for any"),
@@ -279,7 +288,25 @@ impl State {
     pub fn flush(&mut self, now: Instant) {
         self.bindings.update(&mut self.manager, now);
         while let Some((from, to, mad)) = self.manager.poll_transmit() {
-            self.device.send_management(from, to, &mad);
+            match self.manager.ignores_addresses {
+                false => self.device.send_management(from, to, &mad),
+                true if to.port() == ROCE_PORT => self.send_on_shm(now, to, &mad),
+                true => {}
+            }
+        }
+    }
+
+    /// A request goes to whoever has reserved its port, or else to this device, which refuses it. Everything else
+    /// goes through the ring, behind the queue pairs' last ACKs.
+    fn send_on_shm(&mut self, now: Instant, to: SocketAddr, mad: &Mad) {
+        let own = self.device.info().gid.ip();
+        match self.manager.service_of(mad) {
+            Some(service) if self.relay.hand_on(Reservation::Service(service, own), own, mad) => {}
+            None if to.ip() != own => self.device.send_management(None, to, mad),
+            _ => {
+                self.manager.handle_datagram(now, own, mad);
+                self.bindings.update(&mut self.manager, now);
+            }
         }
     }
 

@@ -25,6 +25,7 @@ use routes::Routes;
 use super::erased::Erased;
 use super::{Arrived, Batch, Capacity, Carrier, Lane, Link, Opened, Origin, Properties, Route};
 use crate::error::{Error, Result};
+use crate::net::LocalAddress;
 use crate::options::Options;
 use crate::types::{Counters, DeviceKind};
 
@@ -79,6 +80,18 @@ pub fn open(group: &str, options: &mut Options, takes_frames: bool) -> Result<Op
         capacity: Capacity { packets: ring_size / 16 / RECORD_OVERHEAD, bytes },
     };
     Ok(Opened { link: Shm { rings, network: None }, control: Box::new(routes), properties })
+}
+
+/// Fails unless `ip` is an `shm` device's address or one of this host's, any of which leads to every listener.
+pub fn check_address(ip: IpAddr) -> Result<()> {
+    if ip.is_loopback()
+        || handshake::number_in_group(ip).is_some()
+        || LocalAddress::all()?.iter().any(|own| own.ip == ip)
+    {
+        return Ok(());
+    }
+    let message = format!("an shm device reaches only this host, and {ip} is none of its addresses");
+    Err(Error::new(libc::EHOSTUNREACH, message).cure("connect to 127.0.0.1, or use the device `auto`"))
 }
 
 /// Whether this process may share memory at all. Some sandboxes forbid it.

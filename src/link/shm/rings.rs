@@ -138,7 +138,8 @@ impl Rings {
     #[inline(always)]
     pub fn send(&mut self, route: &Route, traffic_class: u8, length: usize, fill: impl FnOnce(&mut [u8])) {
         match self.outgoing(route).map(|outgoing| outgoing.ring.push_packet(traffic_class, length, fill)) {
-            Some(is_sent) => self.counters.dropped_overflow += u64::from(!is_sent),
+            Some(true) => self.counters.shm_bytes_sent += length as u64,
+            Some(false) => self.counters.dropped_overflow += 1,
             None => self.counters.send_errors += 1,
         }
     }
@@ -147,7 +148,10 @@ impl Rings {
     pub fn send_frame(&mut self, route: &Route, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let receivers = self.receivers;
         let span = |size: usize| (size * BUDGET_IN_RINGS / receivers.max(1)).max(LEAST_SPAN);
-        self.outgoing(route).is_none_or(|outgoing| outgoing.ring.push_frame(length, span, fill))
+        let Some(outgoing) = self.outgoing(route) else { return true };
+        let is_sent = outgoing.ring.push_frame(length, span, fill);
+        self.counters.shm_bytes_sent += if is_sent { length as u64 } else { 0 };
+        is_sent
     }
 
     pub fn hears(&mut self, route: &Route) -> bool {
@@ -183,10 +187,13 @@ impl Rings {
             let drained = ring.drain(
                 BURST_BYTES,
                 #[inline(always)]
-                |kind, bytes| match kind {
-                    Kind::Frame => deliver(origin, Arrived::Frame(bytes)),
-                    Kind::Packet(traffic_class) => {
-                        deliver(&Origin { traffic_class, ..*origin }, Arrived::Packet(bytes))
+                |kind, bytes| {
+                    self.counters.shm_bytes_received += bytes.len() as u64;
+                    match kind {
+                        Kind::Frame => deliver(origin, Arrived::Frame(bytes)),
+                        Kind::Packet(traffic_class) => {
+                            deliver(&Origin { traffic_class, ..*origin }, Arrived::Packet(bytes))
+                        }
                     }
                 },
             );

@@ -44,8 +44,11 @@ impl Manager {
     /// The connection with these two names, if its peer is at `from`. A requester has yet to learn the second.
     fn find(&self, from: IpAddr, ours: u32, theirs: u32) -> Option<(Id, State)> {
         let connection = self.connections.get(&Id(ours))?;
-        let named = connection.state == State::Requesting || connection.remote_id == theirs;
-        (named && connection.device.ip() == from).then_some((Id(ours), connection.state))
+        let is_peer = match connection.state {
+            State::Requesting => connection.device.ip() == from || self.ignores_addresses,
+            _ => connection.device.ip() == from && connection.remote_id == theirs,
+        };
+        is_peer.then_some((Id(ours), connection.state))
     }
 
     /// Whether `device` would send its data to a port that is not this device's.
@@ -79,6 +82,7 @@ impl Manager {
     ) -> Result<(), RejectReason> {
         let service = request.service;
         let (ip, port, private_data) = request.addressing().ok_or(RejectReason::INVALID_SERVICE)?;
+        let ip = if self.ignores_addresses { self.local.ip() } else { ip };
         let listener_id = self.listener_for(service, ip).ok_or(RejectReason::INVALID_SERVICE)?;
         let listener = &self.listeners[&listener_id];
         let offer = request.offer?;

@@ -90,6 +90,8 @@ pub struct Manager {
     local: SocketAddr,
     /// The addresses that it has besides.
     pub other_addresses: Vec<IpAddr>,
+    /// A port alone finds a listener, whatever address the request names, as among the `shm` devices of one name.
+    pub ignores_addresses: bool,
     guid: u64,
     random: Box<dyn FnMut() -> u32 + Send>,
     listeners: BTreeMap<ListenerId, Listener>,
@@ -110,6 +112,7 @@ impl Manager {
         Self {
             local,
             other_addresses: Vec::new(),
+            ignores_addresses: false,
             guid,
             random,
             listeners: BTreeMap::new(),
@@ -129,6 +132,18 @@ impl Manager {
     /// The next datagram to send.
     pub fn poll_transmit(&mut self) -> Option<Transmit> {
         self.transmits.pop_front()
+    }
+
+    /// The service that a datagram of ours asks for, or withdraws an unanswered request from.
+    pub fn service_of(&self, mad: &Mad) -> Option<ServiceId> {
+        match &mad.message {
+            Message::Req(req) => Some(req.service),
+            Message::SidrReq(req) => Some(req.service),
+            Message::Rej(rej) if rej.remote_id == 0 => {
+                self.connections.get(&Id(rej.local_id)).map(|it| it.service)
+            }
+            _ => None,
+        }
     }
 
     /// The next source for which [`Self::is_ready`] may have changed.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6, TcpListener};
 
 use adverb::raw::Device;
-use adverb::{DeviceInfo, DeviceKind};
+use adverb::{DeviceInfo, DeviceKind, Wire};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
@@ -192,7 +192,7 @@ fn converse<P: Presenter>(
         if !options.json {
             println!("{}{}", presenter.row(&plan, &result), remarks(&result));
         }
-        results.push(Measurement { mtu, ..result });
+        results.push(Measurement { mtu: mtu.filter(|_| result.wire != Wire::Shm.to_string()), ..result });
         samples.map(|samples| presenter.take_samples(&plan, samples)).transpose()?;
     }
 }

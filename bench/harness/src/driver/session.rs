@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use adverb::raw::Device;
-use adverb::{Capabilities, Counters, DeviceKind};
+use adverb::{Capabilities, Counters, DeviceKind, Wire};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -161,10 +161,12 @@ impl<'a> Session<'a> {
                 stream(plan.extent, progress)?
             }
         };
-        let name = format!("adverb {}", info.name.split(':').next().unwrap_or_default());
+        let wire = flow.rig.wire()?;
+        let kind = info.name.split(':').next().unwrap_or_default();
+        let name = format!("adverb {}", if wire == Some(Wire::Shm) { "shm" } else { kind });
         let [client, server] = if is_client { [0, 1] } else { [1, 0] };
         let faults = faults_of(&self.devices[client].faults, &self.devices[server].faults);
-        let wire = flow.rig.wire()?.map(|wire| wire.to_string()).unwrap_or_default();
+        let wire = wire.map(|wire| wire.to_string()).unwrap_or_default();
         let tallies = [mine, theirs];
         let result = measurement(name, &plan, &tallies[client], &tallies[server]);
         Ok(Measurement { wire, faults, server: result.server.filter(|_| self.stranded.is_none()), ..result })
