@@ -93,12 +93,16 @@ pub mod raw;
 #[cfg(feature = "std")]
 mod safe;
 #[cfg(feature = "std")]
+#[doc(hidden)]
+pub mod signal;
+#[cfg(feature = "std")]
 mod spin;
 #[cfg(feature = "std")]
 #[doc(hidden)]
 pub mod status;
 #[cfg(feature = "std")]
-mod threads;
+#[doc(hidden)]
+pub mod threads;
 #[cfg(feature = "std")]
 pub mod xsk;
 

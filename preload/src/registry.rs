@@ -1,12 +1,13 @@
 //! The objects that a context owns, and its queue of asynchronous events about them.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Condvar, Mutex};
 
+use adverb::signal::Signal;
 use adverb::{Event, Result};
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{fcntl_getfl, fcntl_setfl};
+use rustix::io::ioctl_fionbio;
 
 use crate::abi::ibv_async_event;
 use crate::call;
@@ -56,13 +57,13 @@ struct State {
 pub struct Registry {
     state: Mutex<State>,
     /// Readable exactly while an event waits. The program decides whether it blocks.
-    fd: OwnedFd,
+    fd: Signal,
 }
 
 impl Registry {
     pub fn new() -> Result<Self> {
-        let fd =
-            eventfd(0, EventfdFlags::CLOEXEC).map_err(|e| call::os("create a descriptor for events", e))?;
+        let fd = Signal::latch()?;
+        ioctl_fionbio(&fd, false).map_err(|e| call::os("create a descriptor for events", e))?;
         Ok(Self { state: Mutex::default(), fd })
     }
 
@@ -74,11 +75,11 @@ impl Registry {
         let mut state = lock(&self.state);
         let was_empty = state.events.is_empty();
         let outcome = work(&mut state);
-        let _ = match (was_empty, state.events.is_empty()) {
-            (true, false) => rustix::io::write(&self.fd, &1u64.to_ne_bytes()),
-            (false, true) => rustix::io::read(&self.fd, &mut [0; 8]),
-            _ => Ok(0),
-        };
+        match (was_empty, state.events.is_empty()) {
+            (true, false) => self.fd.raise(),
+            (false, true) => _ = self.fd.take(),
+            _ => {}
+        }
         outcome
     }
 
@@ -112,10 +113,10 @@ impl Registry {
     pub fn part_from_parent(&self) {
         let (Ok(mut state), Ok(flags)) = (self.state.try_lock(), fcntl_getfl(&self.fd)) else { return };
         state.events.clear();
-        if let Ok(fresh) = eventfd(0, EventfdFlags::CLOEXEC) {
+        if let Ok(fresh) = Signal::latch() {
             let _ = fcntl_setfl(&fresh, flags);
             // SAFETY: both descriptors are ours, and the number stays open throughout.
-            unsafe { libc::dup3(fresh.as_raw_fd(), self.fd.as_raw_fd(), libc::O_CLOEXEC) };
+            unsafe { libc::dup3(fresh.as_fd().as_raw_fd(), self.fd().as_raw_fd(), libc::O_CLOEXEC) };
         }
     }
 

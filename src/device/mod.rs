@@ -6,7 +6,6 @@ pub mod listing;
 #[cfg(any(feature = "verbs", test))]
 mod port;
 mod rejection;
-mod signal;
 pub mod soft;
 pub mod soft_cm;
 #[cfg(feature = "verbs")]

@@ -9,10 +9,8 @@
 
 use std::ops::Range;
 use std::sync::{Arc, Barrier, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread::{JoinHandle, yield_now};
+use std::thread::yield_now;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-use rustix::fd::OwnedFd;
 use rustix::io::Errno;
 use rustix::thread::{MembarrierCommand, membarrier};
 use slab::Slab;
@@ -24,7 +22,7 @@ use super::mappings::{self, round_out};
 use super::userfault::Userfault;
 use crate::error::{Error, Result};
 use crate::fork::PerProcess;
-use crate::threads;
+use crate::threads::{Alarm, Worker};
 
 /// Watching part of a mapping splits it, and a process may have 65,530 by default. Past this many steps in the
 /// coverage, whole blocks are watched.
@@ -103,7 +101,6 @@ type Guards = Slab<(Range<usize>, Arc<Guard>)>;
 struct Shared {
     kernel: Userfault,
     guards: Mutex<Guards>,
-    stop: OwnedFd,
 }
 
 struct Listener {
@@ -111,7 +108,7 @@ struct Listener {
     shared: Weak<Shared>,
     /// Its lock is held for all of an `add` or `remove`, and never by the thread.
     coverage: Mutex<Coverage>,
-    thread: Option<JoinHandle<()>>,
+    _worker: Worker,
 }
 
 impl Listener {
@@ -122,17 +119,18 @@ impl Listener {
             Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => return Err(failed(errno)),
             Err(_) => return Ok(None),
         };
-        let stop = eventfd(0, EventfdFlags::CLOEXEC).map_err(failed)?;
-        let shared = Arc::new(Shared { kernel, guards: Mutex::default(), stop });
+        let shared = Arc::new(Shared { kernel, guards: Mutex::default() });
         let (weak, started) = (Arc::downgrade(&shared), Arc::new(Barrier::new(2)));
         let its_own = started.clone();
-        let thread = threads::spawn("adverb-memory", move || {
+        let _worker = Worker::spawn("adverb-memory", Alarm::new()?, move |alarm| {
             its_own.wait();
-            shared.run();
+            while alarm.sleep(&shared.kernel, None) {
+                shared.mark_holes();
+            }
         })?;
         // A thread allocates while it starts.
         started.wait();
-        Ok(Some(Self { shared: weak, coverage: Mutex::default(), thread: Some(thread) }))
+        Ok(Some(Self { shared: weak, coverage: Mutex::default(), _worker }))
     }
 
     fn shared(&self) -> Arc<Shared> {
@@ -174,13 +172,6 @@ impl Listener {
     }
 }
 
-impl Drop for Listener {
-    fn drop(&mut self) {
-        let _ = rustix::io::write(&self.shared().stop, &1u64.to_ne_bytes());
-        self.thread.take().map(JoinHandle::join);
-    }
-}
-
 impl Shared {
     /// Grows the table if it is full, and allocates and frees outside its lock.
     fn make_room(&self) -> Result<()> {
@@ -198,18 +189,6 @@ impl Shared {
             drop(guards);
         }
         Ok(())
-    }
-
-    fn run(&self) {
-        loop {
-            let mut sources =
-                [PollFd::new(&self.kernel, PollFlags::IN), PollFd::new(&self.stop, PollFlags::IN)];
-            let _ = poll(&mut sources, None);
-            if !sources[1].revents().is_empty() {
-                return;
-            }
-            self.mark_holes();
-        }
     }
 
     /// Reading an event lets its caller go on, and only then tells the range. So all regions are paused first.

@@ -8,15 +8,14 @@ pub mod counters;
 pub mod events;
 pub mod port;
 mod session;
-mod worker;
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
+use adverb::threads::Worker;
 use adverb::{DeviceKind, Result};
 pub use session::{Session, report_before_exit};
-use worker::Worker;
 
 use crate::call;
 use crate::latch::lock;

@@ -5,12 +5,12 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use adverb::threads::{Alarm, Worker};
 use adverb::{DeviceInfo, DeviceKind, Event, EventKind, Gid, Result};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 
 use super::events;
-use super::worker::{Alarm, Worker};
 use crate::abi::IBV_EVENT_GID_CHANGE;
 use crate::call;
 use crate::latch::lock;
@@ -173,7 +173,7 @@ pub(super) fn monitor() -> Result<Option<Worker>> {
             let _ = refresh();
         }
     };
-    Worker::start("adverb-port", watch).map(Some)
+    Worker::spawn("adverb-port", Alarm::new()?, watch).map(Some)
 }
 
 /// What the program sees the device called.

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use adverb::Result;
 use adverb::raw::Device;
+use adverb::threads::{Alarm, Worker};
 
 use super::counters::Reporter;
-use super::worker::{self, Alarm, Worker};
 use super::{events, port};
 use crate::call;
 
@@ -35,7 +35,9 @@ impl Session {
         port::adopt(device.info())?;
         let reporter = Arc::new(Reporter::new(device.clone()));
         let (for_events, for_reports) = (device.clone(), reporter.clone());
-        let thread = Worker::start("adverb-events", move |alarm| serve(alarm, &for_events, &for_reports))?;
+        let thread = Worker::spawn("adverb-events", Alarm::new()?, move |alarm| {
+            serve(alarm, &for_events, &for_reports)
+        })?;
         extern "C" fn at_exit() {
             report_before_exit();
         }
@@ -79,7 +81,7 @@ pub fn report_before_exit() {
     }
     EXITING_PROCESS.store(process, SeqCst);
     // SAFETY: the descriptor is open while a report is pending.
-    if worker::ring(unsafe { BorrowedFd::borrow_raw(REPORTER_ALARM.load(SeqCst)) }) {
+    if adverb::signal::raise(unsafe { BorrowedFd::borrow_raw(REPORTER_ALARM.load(SeqCst)) }) {
         (0..MOST_STEPS).take_while(|_| is_pending()).for_each(|_| std::thread::sleep(STEP));
     }
 }

@@ -5,8 +5,9 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use adverb::signal::Signal;
 use adverb::{Gid, Result};
-use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
+use rustix::event::{Timespec, epoll};
 
 use super::abi::*;
 use super::id::Id;
@@ -26,15 +27,14 @@ pub struct Channel {
     set: OwnedFd,
     notices: VecDeque<Notice>,
     /// Counts the notices.
-    bell: OwnedFd,
+    bell: Signal,
 }
 
 impl Channel {
     pub fn new() -> Result<(Self, rdma_event_channel)> {
         let failed = |e| call::os("create an event channel", e);
         let set = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed)?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE)
-            .map_err(failed)?;
+        let bell = Signal::new()?;
         let (public, channel) =
             (rdma_event_channel { fd: set.as_raw_fd() }, Self { set, notices: VecDeque::new(), bell });
         channel.add(channel.bell.as_fd(), std::ptr::null_mut())?;
@@ -65,11 +65,11 @@ impl Channel {
 
     pub fn post(&mut self, notice: Notice) {
         self.notices.push_back(notice);
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        self.bell.raise();
     }
 
     pub fn take_notice(&mut self) -> Option<Notice> {
-        self.notices.pop_front().inspect(|_| _ = rustix::io::read(&self.bell, &mut [0; 8]))
+        self.notices.pop_front().inspect(|_| _ = self.bell.take())
     }
 
     /// An id that has a request or an event. Those that have take turns.

@@ -13,10 +13,10 @@ use rustix::thread::futex;
 use super::posting::OneAtATime;
 use super::reader::Reader;
 use super::shared::Shared;
-use crate::device::signal::Signal;
 use crate::engine::{Arming, Completions, Notify};
 use crate::error::{Error, Result};
 use crate::queue::ring;
+use crate::signal::Signal;
 use crate::types::{Completion, CqConfig, DeviceInfo};
 
 #[derive(Clone)]

@@ -12,11 +12,11 @@ use std::time::Duration;
 use super::links::AnyLink;
 use super::watchdog::Watchdog;
 use crate::clock;
-use crate::device::signal::Signal;
 use crate::engine::{self, Acks, Flush, Host, PostHistory, Posting, numbering};
 use crate::error::Result;
 use crate::link::Link;
 use crate::queue::{Handover, Locked, Watch};
+use crate::threads::Alarm;
 use crate::time::Instant;
 
 /// A poller that loses this often in a row probably shares its core with the holder, and lets it run.
@@ -55,7 +55,7 @@ pub struct Driver {
     /// On `shm` a poll must make no system call.
     pollers_wind_it: bool,
     /// Wakes the progress thread.
-    pub alarm: Signal,
+    pub alarm: Arc<Alarm>,
 }
 
 impl Driver {
@@ -66,7 +66,7 @@ impl Driver {
             history: PostHistory::default(),
             losses: AtomicU32::new(0),
             watchdog,
-            alarm: Signal::new()?,
+            alarm: Alarm::new()?,
         })
     }
 
@@ -170,7 +170,7 @@ impl Driver {
     #[inline]
     fn wake_if(&self, needed: bool) {
         if needed {
-            self.alarm.raise();
+            self.alarm.ring();
         }
     }
 

@@ -5,9 +5,9 @@
 //! thread watches the link. After a whole tick with nothing to do, it stops ticking.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -20,6 +20,7 @@ use crate::error::{Error, Result};
 use crate::link::Control;
 use crate::options::Options;
 use crate::queue::Watch;
+use crate::threads::Worker;
 use crate::time::Interval;
 
 /// A program that polls and then spins on memory needs the thread again and again. Each time that it is needed
@@ -61,7 +62,6 @@ impl Settings {
 
 #[derive(Default)]
 struct Orders {
-    stop: AtomicBool,
     /// Completion queues that can be slept on.
     sleepers: AtomicU32,
     /// When one was last armed.
@@ -71,8 +71,7 @@ struct Orders {
 pub struct ProgressThread {
     driver: Arc<Driver>,
     orders: Arc<Orders>,
-    thread: Option<JoinHandle<()>>,
-    process: u32,
+    _worker: Worker,
 }
 
 impl ProgressThread {
@@ -94,14 +93,14 @@ impl ProgressThread {
         // Waiting on a channel would leave an allocation in the caller's thread, which valgrind reports as a leak.
         let pinned = Arc::new(OnceLock::new());
         let report = pinned.clone();
-        let thread = crate::threads::spawn("adverb-progress", move || {
+        let _worker = Worker::spawn("adverb-progress", driver.alarm.clone(), move |_| {
             let is_pinned =
                 settings.cpu.is_none_or(|id| core_affinity::set_for_current(core_affinity::CoreId { id }));
             // The default slack of 50 µs would blur pacing.
             let _ = rustix::thread::set_current_timer_slack(1000.try_into().ok());
             stand_in.run(|| _ = report.set(is_pinned));
         })?;
-        let started = Self { driver, orders, thread: Some(thread), process: std::process::id() };
+        let started = Self { driver, orders, _worker };
         match (pinned.wait(), settings.cpu) {
             (false, Some(cpu)) => {
                 Err(Error::invalid(format!("progress_cpu={cpu} is no CPU that this process may use")))
@@ -119,18 +118,6 @@ impl ProgressThread {
 
     pub fn on_woken(&self) {
         self.orders.sleepers.fetch_sub(1, Ordering::SeqCst);
-    }
-}
-
-impl Drop for ProgressThread {
-    fn drop(&mut self) {
-        // A forked child has the handle but not the thread, and shares the alarm with its parent.
-        if std::process::id() != self.process {
-            return std::mem::forget(self.thread.take());
-        }
-        self.orders.stop.store(true, Ordering::Release);
-        self.driver.alarm.raise();
-        let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
@@ -156,7 +143,7 @@ impl StandIn {
     }
 
     fn must_stop(&self) -> bool {
-        self.orders.stop.load(Ordering::Acquire)
+        self.driver.alarm.must_stop()
     }
 
     fn has_sleepers(&self) -> bool {
@@ -229,7 +216,7 @@ impl StandIn {
             return true;
         };
         if !watched[0].revents().is_empty() {
-            self.driver.alarm.take();
+            self.driver.alarm.clear();
         }
         if !watched[1].revents().is_empty() {
             self.reporter.answer(&self.driver);

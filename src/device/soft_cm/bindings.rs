@@ -1,46 +1,38 @@
 //! What binds a listener or connection to the program: a descriptor, and perhaps a queue pair to move.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::event::{EventfdFlags, eventfd};
-
 use crate::device::soft::Steering;
 use crate::error::{Error, Result};
+use crate::signal::Signal;
 use crate::time::Instant;
 use crate::transport::cm::{Id, Manager, Source};
 use crate::wire::cm::RejectReason;
 
 /// A descriptor that is readable while it is set. Only the holder of the service's lock changes it.
 pub struct Flag {
-    fd: OwnedFd,
+    signal: Signal,
     is_set: AtomicBool,
 }
 
 impl Flag {
     pub fn new() -> Result<Arc<Self>> {
-        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|e| {
-            Error::os("create an event descriptor", e)
-                .cure("each listener and connection needs one, so raise `ulimit -n`")
-        })?;
-        Ok(Arc::new(Self { fd, is_set: false.into() }))
+        Ok(Arc::new(Self { signal: Signal::latch()?, is_set: false.into() }))
     }
 
     pub fn set(&self, readable: bool) {
         if self.is_set.swap(readable, Ordering::Relaxed) != readable {
-            let _ = match readable {
-                true => rustix::io::write(&self.fd, &1u64.to_ne_bytes()),
-                false => rustix::io::read(&self.fd, &mut [0; 8]),
-            };
+            if readable { self.signal.raise() } else { _ = self.signal.take() }
         }
     }
 }
 
 impl AsFd for Flag {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+        self.signal.as_fd()
     }
 }
 

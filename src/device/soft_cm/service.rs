@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::event::{Timespec, epoll};
@@ -14,11 +13,11 @@ use super::bindings::Bindings;
 use super::relay::{Relay, Reservation};
 use crate::clock;
 use crate::device::closing::Closing;
-use crate::device::signal::Signal;
 use crate::device::soft;
 use crate::engine::Notice;
 use crate::error::{Error, Result};
 use crate::options::DeviceName;
+use crate::threads::{Alarm, Worker};
 use crate::time::{Instant, Interval};
 use crate::transport::cm::{ListenerId, Manager, requester_port};
 use crate::types::{DeviceKind, ListenConfig};
@@ -35,8 +34,8 @@ const LONGEST_SLEEP: Interval = Interval::millis(3_600_000);
 
 /// A running connection manager. Dropping it stops its thread.
 pub struct Service {
+    thread: Mutex<Option<Worker>>,
     shared: Arc<Shared>,
-    thread: Mutex<Option<JoinHandle<()>>>,
     closing: Closing,
 }
 
@@ -46,7 +45,7 @@ struct Shared {
     device: soft::Device,
     state: Mutex<State>,
     epoll: OwnedFd,
-    wake: Arc<Signal>,
+    wake: Arc<Alarm>,
 }
 
 pub struct State {
@@ -59,7 +58,6 @@ pub struct State {
     stand_in: Option<Service>,
     next_takeover: Instant,
     sleeping_until: Instant,
-    stopping: bool,
 }
 
 impl Service {
@@ -67,7 +65,7 @@ impl Service {
         let failed = |e| Error::os("start the connection manager", e);
         let (info, is_shm) = (device.info(), device.info().kind == DeviceKind::Shm);
         let local = SocketAddr::new(info.gid.ip(), if is_shm { ROCE_PORT } else { info.udp_port });
-        let wake = Arc::new(Signal::new()?);
+        let wake = Alarm::new()?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed)?;
         epoll::add(&epoll, &wake, epoll::EventData::new_u64(0), epoll::EventFlags::IN).map_err(failed)?;
         device.open_management(wake.clone());
@@ -87,7 +85,6 @@ impl Service {
             stand_in: None,
             next_takeover: Instant::ZERO,
             sleeping_until: Instant::ZERO,
-            stopping: false,
         });
         let shared = Arc::new(Shared { local, device: device.clone(), state, epoll, wake });
         let service = Self { shared, thread: Mutex::default(), closing: Closing::default() };
@@ -102,7 +99,7 @@ impl Service {
         let mut thread = self.thread.lock().unwrap_or_else(PoisonError::into_inner);
         if thread.is_none() {
             let shared = self.shared.clone();
-            *thread = Some(crate::threads::spawn("adverb-cm", move || shared.run())?);
+            *thread = Some(Worker::spawn("adverb-cm", shared.wake.clone(), move |_| shared.run())?);
         }
         Ok(())
     }
@@ -123,7 +120,7 @@ impl Service {
         state.flush(now);
         if self.shared.next_deadline(&state) < state.sleeping_until {
             state.sleeping_until = Instant::ZERO;
-            self.shared.wake.raise();
+            self.shared.wake.ring();
         }
         result
     }
@@ -199,13 +196,7 @@ impl Service {
 
 impl Drop for Service {
     fn drop(&mut self) {
-        let thread = self.thread.get_mut().unwrap_or_else(PoisonError::into_inner).take();
         self.closing.begin();
-        let mut state = self.shared.lock();
-        state.stopping = true;
-        self.shared.wake.raise();
-        drop(state);
-        let _ = thread.map(JoinHandle::join);
     }
 }
 
@@ -237,8 +228,8 @@ impl Shared {
     /// Does what is due. Returns when to come back, or `None` to stop.
     fn serve(&self) -> Option<Instant> {
         let mut guard = self.lock();
-        let state = Some(&mut *guard).filter(|state| !state.stopping)?;
-        while self.wake.take() {}
+        self.wake.clear();
+        let state = Some(&mut *guard).filter(|_| !self.wake.must_stop())?;
         if !self.device.has_progress_thread() {
             self.device.progress();
         }

@@ -1,11 +1,10 @@
 //! The thread that admits senders and notices when peers have gone, so that polling needs no system call.
 
-use std::io::{self, Read, Write};
-use std::net::{IpAddr, Shutdown};
+use std::io;
+use std::net::IpAddr;
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -14,8 +13,9 @@ use slab::Slab;
 use super::POPULATED_PEERS;
 use super::handshake::{self, Listener, Pairing, Scope, Stream};
 use super::updates::{MAX_PEERS, RingUpdate, Ticket, UpdateSender};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::fork::CloseOnFork;
+use crate::threads::{Alarm, Worker};
 
 /// How long to wait when the process is out of descriptors or memory.
 const RESPITE: Duration = Duration::from_millis(10);
@@ -53,31 +53,22 @@ impl Directory {
 }
 
 pub struct Acceptor {
-    /// A byte makes the thread look at the directory again, and the end stops it.
-    orders: Stream,
-    thread: Option<JoinHandle<()>>,
+    alarm: Arc<Alarm>,
+    _worker: Worker,
 }
 
 impl Acceptor {
     /// Each listener comes with the address that it stands for, unless that is the main one.
     pub fn start(listeners: Vec<(Option<IpAddr>, Listener)>, directory: Arc<Directory>) -> Result<Self> {
-        let (orders, taken) = UnixStream::pair().map_err(|e| Error::os("create a socket pair", e))?;
-        let mut state =
-            State { listeners, orders: CloseOnFork::new(taken), directory, callers: Vec::new(), serial: 0 };
-        let thread = crate::threads::spawn("adverb-shm", move || while state.attend() {})?;
-        Ok(Self { orders: CloseOnFork::new(orders), thread: Some(thread) })
+        let (alarm, mut state) =
+            (Alarm::new()?, State { listeners, directory, callers: Vec::new(), serial: 0 });
+        let _worker = Worker::spawn("adverb-shm", alarm.clone(), move |alarm| while state.attend(alarm) {})?;
+        Ok(Self { alarm, _worker })
     }
 
+    /// Has the thread look at the directory again.
     pub fn wake(&self) {
-        // It fails only if the thread has ended.
-        let _ = (&*self.orders).write(&[0]);
-    }
-}
-
-impl Drop for Acceptor {
-    fn drop(&mut self) {
-        let _ = self.orders.shutdown(Shutdown::Both);
-        let _ = self.thread.take().map(JoinHandle::join);
+        self.alarm.ring();
     }
 }
 
@@ -90,7 +81,6 @@ struct Caller {
 
 struct State {
     listeners: Vec<(Option<IpAddr>, Listener)>,
-    orders: Stream,
     directory: Arc<Directory>,
     callers: Vec<Caller>,
     serial: u64,
@@ -98,10 +88,10 @@ struct State {
 
 impl State {
     /// Waits for something to happen, and sees to it. Returns false once the device closes.
-    fn attend(&mut self) -> bool {
+    fn attend(&mut self, alarm: &Alarm) -> bool {
         let receivers: Vec<_> =
             self.directory.receivers().iter().map(|(_, receiver)| receiver.clone()).collect();
-        let descriptors = [self.orders.as_fd()]
+        let descriptors = [alarm.as_fd()]
             .into_iter()
             .chain(self.listeners.iter().map(|(_, listener)| listener.as_fd()))
             .chain(self.callers.iter().map(|caller| caller.stream.as_fd()))
@@ -137,7 +127,8 @@ impl State {
                 .filter(|(_, answered)| **answered)
                 .for_each(|(it, _)| self.hear(it));
         }
-        !ready[0] || (&*self.orders).read(&mut [0; 256]).is_ok_and(|length| length > 0)
+        alarm.clear();
+        !alarm.must_stop()
     }
 
     fn accept(&mut self, index: usize) -> io::Result<()> {

@@ -50,7 +50,7 @@ fn open_rings(
     listeners: Vec<(Option<IpAddr>, Listener)>,
     size: u32,
 ) -> Result<(Rings, Routes)> {
-    let (sender, updates) = updates::channel().map_err(|e| Error::os("create an eventfd", e))?;
+    let (sender, updates) = updates::channel()?;
     let directory = Directory { scope, takes_frames, updates: sender, receivers: Default::default() };
     Ok((Rings::new(updates), Routes::open(directory, local, listeners, size as usize)?))
 }

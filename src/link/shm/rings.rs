@@ -5,8 +5,9 @@ use std::sync::atomic::{Ordering, fence};
 
 use super::handshake::Pairing;
 use super::ring::{Kind, Reader, Writer};
-use super::updates::{self, MAX_PEERS, RingUpdate, RingUpdates, Ticket};
+use super::updates::{MAX_PEERS, RingUpdate, RingUpdates, Ticket};
 use crate::link::{Arrived, NextHop, Origin, Route};
+use crate::signal;
 use crate::types::Counters;
 
 /// What one call takes from one ring.
@@ -109,7 +110,7 @@ impl Rings {
                     if let Some(outgoing) =
                         self.outgoing[ticket.slot()].as_mut().filter(|it| it.ticket == ticket)
                     {
-                        updates::ring(outgoing.doorbell.insert(doorbell));
+                        signal::raise(outgoing.doorbell.insert(doorbell));
                     }
                 }
                 RingUpdate::ReceiverGone(ticket) => {
@@ -168,7 +169,7 @@ impl Rings {
             // The reader announces its sleep and then looks for records. One of us sees the other.
             fence(Ordering::SeqCst);
             if outgoing.ring.take_sleeper() {
-                outgoing.doorbell.iter().for_each(updates::ring);
+                outgoing.doorbell.iter().for_each(|doorbell| _ = signal::raise(doorbell));
             }
         }
     }

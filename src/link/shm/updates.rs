@@ -1,14 +1,13 @@
 //! How rings reach the link, which only the holder of the engine's lock may touch, and how they are taken from it.
 
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
-use rustix::event::{EventfdFlags, eventfd};
-
 use super::handshake::Pairing;
 use super::ring::{Reader, Writer};
+use crate::error::Result;
+use crate::signal::Signal;
 
 /// Devices that one device may send to, and hear from.
 pub const MAX_PEERS: usize = 1024;
@@ -42,7 +41,7 @@ pub enum RingUpdate {
 struct Bell {
     /// An update is waiting. Looking at this is all that a poll pays.
     changed: AtomicBool,
-    doorbell: OwnedFd,
+    doorbell: Signal,
 }
 
 #[derive(Clone)]
@@ -51,17 +50,11 @@ pub struct UpdateSender(mpsc::Sender<RingUpdate>, Arc<Bell>);
 /// The link's side.
 pub struct RingUpdates(mpsc::Receiver<RingUpdate>, Arc<Bell>);
 
-pub fn channel() -> io::Result<(UpdateSender, RingUpdates)> {
-    let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+pub fn channel() -> Result<(UpdateSender, RingUpdates)> {
+    let doorbell = Signal::latch()?;
     let (bell, (sender, receiver)) =
         (Arc::new(Bell { changed: AtomicBool::new(false), doorbell }), mpsc::channel());
     Ok((UpdateSender(sender, bell.clone()), RingUpdates(receiver, bell)))
-}
-
-/// Wakes a device's progress thread.
-pub fn ring(doorbell: impl AsFd) {
-    // It fails only when the count is at its top, and the thread is awake then.
-    let _ = rustix::io::write(doorbell, &1u64.to_ne_bytes());
 }
 
 impl UpdateSender {
@@ -69,7 +62,7 @@ impl UpdateSender {
         // A link that has closed needs none.
         let _ = self.0.send(update);
         self.1.changed.store(true, Ordering::SeqCst);
-        ring(self.doorbell());
+        self.1.doorbell.raise();
     }
 
     pub fn doorbell(&self) -> BorrowedFd<'_> {
@@ -89,7 +82,6 @@ impl RingUpdates {
     }
 
     pub fn silence_doorbell(&self) {
-        // It fails when nobody has rung.
-        let _ = rustix::io::read(&self.1.doorbell, &mut [0; 8]);
+        self.1.doorbell.take();
     }
 }

@@ -6,14 +6,13 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use netlink_bindings::utils::{find_attr, parse_ip};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -22,7 +21,8 @@ use super::framing;
 use crate::error::{Error, Result};
 use crate::link::{Arrived, NextHop, Origin};
 use crate::queue::{Consumer, Producer, ring};
-use crate::threads;
+use crate::signal::Signal;
+use crate::threads::{Alarm, Worker};
 use crate::wire::channel::HELLO_LEN;
 use crate::xsk::{Hop, Router};
 
@@ -55,16 +55,15 @@ struct Shared {
     slots: Box<[AtomicU64]>,
     entries: Mutex<HashMap<IpAddr, Entry>>,
     /// Counts the refusals that wait.
-    refusals: OwnedFd,
-    /// Has the thread look at `stop` and the entries again.
-    alarm: OwnedFd,
-    stop: AtomicBool,
+    refusals: Signal,
+    /// Has the thread look at the entries again.
+    alarm: Arc<Alarm>,
 }
 
 /// The side for calls that may block. Dropping it ends the thread.
 pub struct Neighbours {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    _worker: Worker,
 }
 
 /// The data path's side.
@@ -73,17 +72,8 @@ pub struct Lookup {
     refusals: Consumer<Refusal>,
 }
 
-fn raise(counter: &OwnedFd) {
-    let _ = rustix::io::write(counter, &1u64.to_ne_bytes());
-}
-
-fn lower(counter: &OwnedFd) {
-    let _ = rustix::io::read(counter, &mut [0; 8]);
-}
-
 pub fn start(router: Arc<Router>) -> Result<(Neighbours, Lookup)> {
     let failed = |errno| Error::os("follow the neighbour table", errno);
-    let counter = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE);
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let changes =
         rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None).map_err(failed)?;
@@ -94,13 +84,13 @@ pub fn start(router: Arc<Router>) -> Result<(Neighbours, Lookup)> {
         router,
         slots: (0..SLOTS).map(|_| AtomicU64::new(0)).collect(),
         entries: Mutex::default(),
-        refusals: counter().map_err(failed)?,
-        alarm: counter().map_err(failed)?,
-        stop: false.into(),
+        refusals: Signal::new()?,
+        alarm: Alarm::new()?,
     });
     let its_own = shared.clone();
-    let thread = threads::spawn("adverb-neigh", move || its_own.run(&changes, producer))?;
-    Ok((Neighbours { shared: shared.clone(), thread: Some(thread) }, Lookup { shared, refusals }))
+    let _worker =
+        Worker::spawn("adverb-neigh", shared.alarm.clone(), move |_| its_own.run(&changes, producer))?;
+    Ok((Neighbours { shared: shared.clone(), _worker }, Lookup { shared, refusals }))
 }
 
 impl Neighbours {
@@ -117,7 +107,7 @@ impl Neighbours {
         let slot = entry.slot;
         shared.refresh(entry, true);
         drop(entries);
-        raise(&shared.alarm);
+        shared.alarm.ring();
         if is_new {
             let _ = self.await_answer(hop, FIRST_WAIT);
         }
@@ -141,14 +131,6 @@ impl Neighbours {
     }
 }
 
-impl Drop for Neighbours {
-    fn drop(&mut self) {
-        self.shared.stop.store(true, Relaxed);
-        raise(&self.shared.alarm);
-        self.thread.take().map(JoinHandle::join);
-    }
-}
-
 impl Lookup {
     /// The MAC address that `hop` has now, unless it has never answered.
     #[inline]
@@ -168,7 +150,7 @@ impl Lookup {
     #[inline]
     pub fn receive(&mut self, deliver: &mut impl FnMut(&Origin, Arrived<'_>)) -> bool {
         let Some((source, quoted)) = self.refusals.pop() else { return false };
-        lower(&self.shared.refusals);
+        self.shared.refusals.take();
         let origin = Origin {
             source,
             traffic_class: 0,
@@ -199,15 +181,15 @@ impl Shared {
         let mut sources = vec![PollFd::new(changes, PollFlags::IN), PollFd::new(&self.alarm, PollFlags::IN)];
         sources.extend(self.router.sockets().map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::ERR)));
         let mut prompted_at = Instant::now();
-        while !self.stop.load(Relaxed) {
+        while !self.alarm.must_stop() {
             let is_in_doubt = self.entries().values().any(|entry| !entry.is_confirmed);
             let timeout = Timespec::try_from(PROMPT_INTERVAL).ok().filter(|_| is_in_doubt);
             let _ = poll(&mut sources, timeout.as_ref());
-            lower(&self.alarm);
+            self.alarm.clear();
             self.read_change(changes);
             let mut quoted = [0; HELLO_LEN];
             if let Some(peer) = self.router.take_refusal(&mut quoted).filter(|_| refusals.has_room()) {
-                raise(&self.refusals);
+                self.refusals.raise();
                 refusals.push((peer, quoted));
             }
             if prompted_at.elapsed() >= PROMPT_INTERVAL {

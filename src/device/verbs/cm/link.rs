@@ -12,8 +12,8 @@ use super::super::identifier::{Identifier, Report};
 use super::super::queue_pair::{Core, QueuePair, Tie};
 use crate::device::port::Fabric;
 use crate::device::rejection;
-use crate::device::signal::Signal;
 use crate::error::{Error, Result};
+use crate::signal::Signal;
 use crate::types::{ConnectionEvent, Offer, QpAttributes, QpState, QpType};
 use crate::wire::cm::RejectReason;
 

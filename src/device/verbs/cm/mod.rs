@@ -16,9 +16,9 @@ use service::{Port, Service};
 use super::device::Device;
 use super::identifier::Identifier;
 use super::queue_pair::QueuePair;
-use crate::device::signal::Signal;
 use crate::error::{Error, Result};
 use crate::net::LocalAddress;
+use crate::signal::Signal;
 use crate::types::{ConnectConfig, ConnectionEvent, ListenConfig, Offer, QpType};
 
 /// An identifier on `port` of the device's address, or of the one that the route to `peer` leaves from.

@@ -3,20 +3,16 @@
 //! A process has one, and only while it has a listener or a connection.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread::JoinHandle;
 use std::time::Instant;
-
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::super::identifier::{Channel, Identifier, Report};
 use super::link::Link;
 use crate::device::port::Fabric;
-use crate::device::signal::Signal;
 use crate::error::Result;
 use crate::fork::PerProcess;
-use crate::threads;
+use crate::signal::Signal;
+use crate::threads::{Alarm, Worker};
 
 /// A port that is listened on.
 pub struct Port {
@@ -84,8 +80,7 @@ impl Table {
 struct Shared {
     table: Mutex<Table>,
     channel: Arc<Channel>,
-    wakeup: Signal,
-    stop: AtomicBool,
+    alarm: Arc<Alarm>,
 }
 
 impl Shared {
@@ -94,26 +89,24 @@ impl Shared {
     }
 
     fn run(&self) {
-        while !self.stop.load(Ordering::Acquire) {
+        loop {
             let mut table = self.table();
             while let Ok(Some(report)) = self.channel.next() {
                 table.handle(report);
             }
             let now = Instant::now();
-            let timeout = table.expire(now).and_then(|deadline| Timespec::try_from(deadline - now).ok());
+            let timeout = table.expire(now).map(|deadline| deadline - now);
             drop(table);
-            let mut sources =
-                [PollFd::new(&self.channel, PollFlags::IN), PollFd::new(&self.wakeup, PollFlags::IN)];
-            // Signals are blocked here, and after any other failure it is right to look again.
-            let _ = poll(&mut sources, timeout.as_ref());
-            self.wakeup.take();
+            if !self.alarm.sleep(&self.channel, timeout) {
+                return;
+            }
         }
     }
 }
 
 pub struct Service {
+    _worker: Worker,
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
 }
 
 impl Service {
@@ -124,15 +117,11 @@ impl Service {
         if let Some(service) = running.upgrade() {
             return Ok(service);
         }
-        let shared = Arc::new(Shared {
-            table: Mutex::default(),
-            channel: Channel::new()?,
-            wakeup: Signal::new()?,
-            stop: false.into(),
-        });
+        let shared =
+            Arc::new(Shared { table: Mutex::default(), channel: Channel::new()?, alarm: Alarm::new()? });
         let its_own = shared.clone();
-        let service =
-            Arc::new(Self { shared, thread: Some(threads::spawn("adverb-rdmacm", move || its_own.run())?) });
+        let _worker = Worker::spawn("adverb-rdmacm", shared.alarm.clone(), move |_| its_own.run())?;
+        let service = Arc::new(Self { _worker, shared });
         *running = Arc::downgrade(&service);
         Ok(service)
     }
@@ -147,14 +136,6 @@ impl Service {
 
     /// Makes the thread look at the deadlines again.
     pub fn wake(&self) {
-        self.shared.wakeup.raise();
-    }
-}
-
-impl Drop for Service {
-    fn drop(&mut self) {
-        self.shared.stop.store(true, Ordering::Release);
-        self.wake();
-        self.thread.take().map(JoinHandle::join);
+        self.shared.alarm.ring();
     }
 }
