@@ -376,9 +376,7 @@ impl Channel {
 
     /// Acts on the deadlines that have passed. Calling it early does no harm.
     pub fn expire(&mut self, pool: &mut Pool, now: Instant) {
-        if matches!(self.session.state, State::Asking(until) if until <= now) {
-            self.session.state = State::Silent;
-        }
+        self.session.expire(now);
         if self.link_retry.0 <= now {
             self.link_retry.0 = Instant::NEVER;
         }

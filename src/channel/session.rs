@@ -8,6 +8,8 @@ use crate::wire::channel::{Hello, HelloFlags};
 
 /// How long requests wait for the first answer. A progress thread takes over within half of it.
 const HOLD: Interval = Interval::millis(10);
+/// How long they wait for the proof of a hello: a round trip by satellite, and a repetition.
+const PROOF_WAIT: Interval = Interval::millis(2000);
 const FIRST_WAIT: Interval = Interval::millis(2);
 const LONGEST_WAIT: Interval = Interval::millis(500);
 /// Hellos that a peer gets even if no request waits for it. Another stack counts each as a malformed packet.
@@ -72,6 +74,8 @@ pub struct Session {
     quiet_until: Instant,
     /// When `offer` was first sent.
     offered_at: Option<Instant>,
+    /// Until when an unproven hello is believed. Anyone on a RoCEv2 peer's host could have sent it.
+    proof_due: Instant,
 }
 
 impl Session {
@@ -89,6 +93,7 @@ impl Session {
             hello_at: Instant::ZERO,
             quiet_until: Instant::ZERO,
             offered_at: None,
+            proof_due: Instant::NEVER,
         }
     }
 
@@ -152,6 +157,20 @@ impl Session {
         self.attempts > BOTH_PORTS_FROM
     }
 
+    /// Stops waiting for a peer that has not shown that it speaks the channel.
+    pub fn expire(&mut self, now: Instant) {
+        match self.state {
+            State::Asking(until) if until <= now => self.state = State::Silent,
+            State::Opening if self.proof_due <= now => self.state = State::Silent,
+            _ => {}
+        }
+    }
+
+    fn believes(&mut self, now: Instant) -> bool {
+        self.proof_due = self.proof_due.min(now + PROOF_WAIT);
+        now < self.proof_due
+    }
+
     pub fn forget(&mut self) {
         (self.state, self.alternate, self.attempts, self.hello_at) =
             (State::Silent, false, 0, Instant::NEVER);
@@ -189,15 +208,15 @@ impl Session {
             // Anyone may have sent it, but only the peer sees the answer.
             reaction.answer = Some(self.offer);
             self.offered_at.get_or_insert(now);
-            // So only a peer that has proved to speak the channel is waited for.
-            if self.state == State::Absent {
+            if self.state == State::Absent
+                || matches!(self.state, State::Asking(_) | State::Silent) && self.believes(now)
+            {
                 (self.state, reaction.change) = (State::Opening, Change::Closed);
-            }
-            if !is_open {
                 self.insist();
             }
         }
         if reaction.is_genuine {
+            self.proof_due = Instant::NEVER;
             reaction.is_successor =
                 core::mem::replace(&mut self.device, hello.device) != hello.device && is_open;
             if is_answer {

@@ -113,11 +113,13 @@ fn a_hello_in_the_name_of_a_roce_peer_does_not_cut_it_off() {
         let mut rig = Rig::open(Wires::Fallback);
         let mut qp = rig.connect(QpType::Rc);
         assert!(rig.cq.wait(pause).is_err());
-        rig.hand_over(&rig.neighbour, &rig.hello(&rig.neighbour, &peer::introduction(&rig, &rig.peer)));
+        let forged = rig.hello(&rig.neighbour, &peer::introduction(&rig, &rig.peer));
+        rig.hand_over(&rig.neighbour, &forged);
         qp.post_send(&[Request::send(Source::inline(b"plain"))]).unwrap();
         let deadline = Instant::now() + PATIENCE;
         while !rig.answers().iter().any(|(_, payload)| payload == b"plain") {
             assert!(Instant::now() < deadline, "the request waits for a channel");
+            rig.hand_over(&rig.neighbour, &forged);
             assert!(rig.cq.wait(Duration::from_millis(2)).is_err());
         }
     }
