@@ -177,11 +177,16 @@ impl Channel {
         Hello { flags, token, echo, ..self.ours }
     }
 
-    /// Whether a hello that found its port closed was meant for the device that this channel is open to.
+    /// Whether a hello that found its port closed was meant for the device that this channel is open or opening to.
     pub fn is_refused_by(&self, returned: &Hello) -> bool {
-        self.is_open()
+        matches!(self.session.state, State::Open | State::Opening)
             && (returned.token, returned.echo) == self.session.tokens()
             && returned.flags.contains(HelloFlags::ALTERNATE) == self.session.alternate
+    }
+
+    /// Has [`Self::expire`] give up on a handshake.
+    pub fn stop_opening(&mut self, now: Instant) {
+        self.session.proof_due = now;
     }
 
     /// Takes a hello from the peer's address, and returns what it did and the answer to send.

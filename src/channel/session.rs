@@ -75,7 +75,7 @@ pub struct Session {
     /// When `offer` was first sent.
     offered_at: Option<Instant>,
     /// Until when an unproven hello is believed. Anyone on a RoCEv2 peer's host could have sent it.
-    proof_due: Instant,
+    pub proof_due: Instant,
 }
 
 impl Session {

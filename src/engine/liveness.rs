@@ -170,11 +170,15 @@ impl Scheduler {
         if address.port() == crate::wire::ports::ALTERNATE {
             address.set_port(ROCE_PORT);
         }
-        let refused = |&key: &u32| {
-            self.peers.table[key as usize].channel.as_ref().is_some_and(|it| it.is_refused_by(&returned))
-        };
-        if let Some(key) = self.peers.find(origin.destination, address).filter(refused) {
-            self.lose(key, false, now);
+        let Some(key) = self.peers.find(origin.destination, address) else { return };
+        match self.channel(key).filter(|channel| channel.is_refused_by(&returned)) {
+            Some(channel) if channel.is_open() => self.lose(key, false, now),
+            // A firewall may refuse one port, so it is left to RoCEv2's retries to say that the peer has gone.
+            Some(channel) => {
+                channel.stop_opening(now);
+                self.expire_channel(key, now);
+            }
+            None => {}
         }
     }
 

@@ -141,3 +141,22 @@ fn a_peer_that_leaves_endless_gaps_is_dropped_from_and_then_served() {
     peer.flush(&rig);
     assert!(is_written(&rig));
 }
+
+#[test]
+fn a_peer_that_dies_in_the_handshake_is_not_waited_for() {
+    let mut rig = Rig::open(Wires::Channel);
+    let socket = std::net::UdpSocket::bind("127.0.0.2:0").unwrap();
+    let qp = rig.connect_to(&socket, QpType::Rc);
+    socket.set_nonblocking(true).unwrap();
+    let (ours, offer) = (peer::introduction(&rig, &socket), Hello::parse(&rig.packets(&socket)[0]).unwrap());
+    for hello in [Hello { flags: HelloFlags::ABSENT | HelloFlags::ANSWER, echo: offer.token, ..ours }, ours] {
+        rig.hand_over(&socket, &rig.hello(&socket, &hello));
+    }
+    assert_eq!(qp.wire(), Ok(Some(Wire::Channel)));
+    drop(socket);
+    let deadline = Instant::now() + PATIENCE;
+    while qp.wire() != Ok(Some(Wire::Roce)) {
+        assert!(Instant::now() < deadline, "its requests still wait with no timer");
+        assert!(rig.cq.wait(Duration::from_millis(2)).is_err());
+    }
+}
