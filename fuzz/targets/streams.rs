@@ -9,4 +9,6 @@ use adverb_fuzz::checks::streams;
 
 thread_local!(static RIG: RefCell<Rig> = Rig::open(Wires::Channel).into());
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = RIG.with_borrow_mut(|rig| streams::run(rig, bytes)));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    RIG.with_borrow_mut(|rig| streams::run(rig, bytes));
+});
