@@ -39,6 +39,15 @@ fn the_data_path_allocates_nothing() {
 }
 
 #[test]
+fn nor_does_it_under_loss_and_reordering() {
+    let _turn = alone();
+    for wire in ["auto", "roce"] {
+        let hosts = Host::pair(&format!("udp:127.0.0.1,wire={wire},drop=5,reorder=5,seed=1"));
+        exchange_without_allocating(&hosts);
+    }
+}
+
+#[test]
 fn nor_does_it_on_xdp() {
     let _turn = alone();
     let Some(namespaces) = test_support::Namespace::pair(9000) else { return };

@@ -4,6 +4,8 @@ mod allocations;
 mod extremes;
 mod faults;
 mod heap;
+mod paths;
+mod peers;
 mod rig;
 mod scale;
 mod shm;

@@ -67,6 +67,30 @@ impl Namespace {
         Some(pair)
     }
 
+    /// Two hosts, 192.0.2.1 and 198.51.100.1 on `v0`, and then the router between them, as in `tests/router.sh`.
+    pub fn routed(mtu: u32) -> Option<[Self; 3]> {
+        let [a, b, router] = [Self::new()?, Self::new()?, Self::new()?];
+        router.sh("echo 1 >/proc/sys/net/ipv4/ip_forward");
+        for (host, port, net) in [(&a, "to_a", "192.0.2"), (&b, "to_b", "198.51.100")] {
+            let there = router.path();
+            // With gso_max_segs 1 a batch is cut into packets before the router sees it.
+            host.sh(&format!(
+                "ip link add v0 mtu {mtu} gso_max_segs 1 type veth peer name {port} mtu {mtu} netns {there}"
+            ));
+            router.sh(&format!("ip addr add {net}.254/24 dev {port}; ip link set {port} up"));
+            host.sh(&format!(
+                "ip addr add {net}.1/24 dev v0; ip link set v0 up; ip route add default via {net}.254"
+            ));
+        }
+        Some([a, b, router])
+    }
+
+    /// Has the packets that this router forwards meet an nftables rule. Returns false, as a skip, without nft.
+    pub fn filter(&self, rule: &str) -> bool {
+        let table = format!("table ip t {{ chain c {{ type filter hook forward priority 0; {rule}; }}; }}");
+        has_program("nft") && self.sh(&format!("nft '{table}'")).is_empty()
+    }
+
     /// What `ip link ... netns` and `nsenter --net=` take.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
