@@ -9,7 +9,7 @@
 
 enum { OFFSET = 64, LENGTH = 3000, INBOX = 8192, OUTBOX = 16384 };
 static struct side s;
-static int line;
+static int line, is_client;
 
 /* Returns once the peer has got as far. */
 static struct card swap(struct card ours)
@@ -104,17 +104,18 @@ static void a_window_of_type_2_is_closed_by_either_side(void)
 	unsigned with_invalidate = s.cq_ex ? IBV_WC_WITH_INV : 4;
 	CHECK(received.byte_len == LENGTH && received.wc_flags & with_invalidate && received.invalidated_rkey == window->rkey);
 
-	/* The first refusal fails both queue pairs, so the other WRITE may be flushed or go unanswered. */
+	/* Only one side tries, since a refusal fails both queue pairs. */
 	swap(s.card);
-	uint32_t ours = write_to(theirs, 4), other = swap((struct card){ .rkey = ours }).rkey;
-	CHECK(ours && other && (ours == IBV_WC_REM_ACCESS_ERR || other == IBV_WC_REM_ACCESS_ERR) && s.memory[OFFSET] == 3);
+	CHECK(!is_client || write_to(theirs, 4) == IBV_WC_REM_ACCESS_ERR);
+	swap(s.card);
+	CHECK(s.memory[OFFSET] == 3);
 }
 
 int main(int argc, char **argv)
 {
 	struct sockaddr_in address = { AF_INET, htons(atoi(argv[1])), { argc > 2 ? inet_addr(argv[2]) : 0 }, { 0 } };
 	line = socket(AF_INET, SOCK_STREAM, 0);
-	if (argc > 2)
+	if ((is_client = argc > 2))
 		CHECK(!connect(line, (struct sockaddr *)&address, sizeof address));
 	else
 		CHECK(!bind(line, (struct sockaddr *)&address, sizeof address) && !listen(line, 1) && (line = accept(line, NULL, NULL)) >= 0);
