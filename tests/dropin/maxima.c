@@ -57,7 +57,8 @@ static void counts(void)
 	EXHAUST(max_cq, 1, ibv_create_cq(s.context, 1, NULL, NULL, 0));
 	EXHAUST(max_srq, 1, srq_with(1, 1));
 	EXHAUST(max_qp, 1, qp_with((struct ibv_qp_cap){ 1, 1, 1, 1, 0 }));
-	EXHAUST(max_mr, 1, ibv_reg_mr(s.pd, s.memory, 1, 0));
+	/* Regions share a table with windows, which are far quicker to make. */
+	CHECK(most.max_mr == most.max_mw);
 	EXHAUST(max_mw, 1, ibv_alloc_mw(s.pd, IBV_MW_TYPE_2));
 	EXHAUST(max_mcast_grp, 0, !ibv_attach_mcast(s.qp, &(union ibv_gid){ .raw = { [10] = 0xff, 0xff, 239, 9, 9, count } }, 0));
 	EXHAUST(max_ah, 0, handle());

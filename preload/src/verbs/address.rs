@@ -14,7 +14,7 @@ use crate::adapter::port::{self, Port};
 use crate::call;
 use crate::object::{Allotment, Kind, Object, Quota, Serial};
 
-pub static HANDLES: Quota = Quota::new("max_ah", 1 << 18);
+pub static HANDLES: Quota = Quota::new("max_ah", 1 << 16);
 
 pub type Ah = Object<Handle>;
 
