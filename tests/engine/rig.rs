@@ -12,6 +12,12 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// The links that need no root.
 pub const LINKS: [&str; 2] = ["udp:127.0.0.1", "shm:engine-tests"];
 
+/// A device with `local=shm`, on a loopback address whose ports no other process takes.
+pub fn local_name() -> String {
+    let [.., high, low] = std::process::id().to_be_bytes();
+    format!("udp:127.14.{high}.{low},local=shm")
+}
+
 /// These tests measure the whole process, or fill both cores, so they take turns.
 pub fn alone() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());

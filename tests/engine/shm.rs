@@ -1,13 +1,13 @@
-//! Who may attach to an `shm` device, and what a peer that dies or scribbles can do to it.
+//! Who may attach to an `shm` device, and what a peer in shared memory does by stopping, dying or scribbling.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
 use std::os::unix::fs::FileExt;
-use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
-use adverb::{Endpoint, QpConfig, Receive, Request, Status};
+use adverb::{QpConfig, Receive, Region, Request, Status, Wire};
 
-use crate::rig::{Host, PATIENCE, Side, alone, join, noise, succeed};
+use crate::child::{self, OWN_USER, Peer, play_the_peer};
+use crate::rig::{Host, PATIENCE, Side, alone, join, local_name, noise, succeed};
 
 const NAME: &str = "shm:engine-tests";
 
@@ -28,85 +28,137 @@ fn rings() -> Vec<(u64, u64)> {
     maps.lines().filter(|line| line.contains("memfd:adverb-shm")).map(range).collect()
 }
 
-/// Runs the calling test again as the peer, which connects to `endpoint`, and returns the last line that it prints.
-fn start_peer(endpoint: &Endpoint, user: u32) -> (Child, String) {
-    let mut child = Command::new(std::env::current_exe().unwrap())
-        .args(["--exact", "--nocapture", std::thread::current().name().unwrap()])
-        .env("PEER", format!("{user} {}", endpoint.to_bytes().map(|byte| byte.to_string()).join(" ")))
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let mut lines = BufReader::new(child.stdout.as_mut().unwrap()).lines();
-    let answer = lines.find_map(|line| Some(line.unwrap().split_once("peer: ")?.1.to_owned())).unwrap();
-    (child, answer)
+/// A side that has exchanged a message with a peer in another process.
+struct Pair {
+    side: Side,
+    peer: Peer,
+    message: Region,
 }
 
-fn endpoint_in(text: &str) -> Endpoint {
-    let bytes: Vec<u8> = text.split(' ').map(|byte| byte.parse().unwrap()).collect();
-    Endpoint::from_bytes(&bytes.try_into().unwrap())
-}
-
-/// In the process that `start_peer` starts: prints its endpoint or its error, and stays until its input closes.
-fn play_the_peer() {
-    let Ok(orders) = std::env::var("PEER") else { return };
-    let (user, endpoint) = orders.split_once(' ').unwrap();
-    // SAFETY: it takes no pointer.
-    assert_eq!(unsafe { libc::setuid(user.parse().unwrap()) }, 0);
-    let host = Host::open(NAME);
-    let (mut side, inbox) = (host.side(&QpConfig::default()), host.region(vec![0; 8]));
-    side.qp.post_recv(&[Receive::new(&inbox); 8]).unwrap();
-    match side.qp.connect(&endpoint_in(endpoint)) {
-        Ok(()) => println!(
-            "peer: {}",
-            side.qp.endpoint().unwrap().to_bytes().map(|byte| byte.to_string()).join(" ")
-        ),
-        Err(error) => println!("peer: {error}"),
+impl Pair {
+    fn new(host: &Host, device: &str) -> Self {
+        let mut config = QpConfig::default();
+        config.retry_count = 3;
+        let side = host.side(&config);
+        let peer = Peer::start(device, &side.qp, OWN_USER);
+        side.qp.connect(&peer.endpoint()).unwrap();
+        let mut pair = Self { side, peer, message: host.region(vec![0; 8]) };
+        assert_eq!(pair.send(), Status::SUCCESS);
+        assert_eq!(pair.side.qp.wire().unwrap(), Some(Wire::Shm));
+        pair
     }
-    std::io::stdin().lines().count();
-    std::process::exit(0);
+
+    fn send(&mut self) -> Status {
+        self.side.qp.post_send(&[Request::send(&self.message).signaled()]).unwrap();
+        self.side.cq.wait(PATIENCE).unwrap().status
+    }
+
+    fn is_quiet_for(&mut self, time: Duration) -> bool {
+        self.side.cq.wait(time).is_err_and(|error| error.errno() == libc::ETIMEDOUT)
+    }
+}
+
+/// Runs `check` on `shm` and on `local=shm`, with a host and the name that opened it.
+fn on_both(options: &str, check: impl Fn(&Host, &str)) {
+    play_the_peer();
+    let _turn = alone();
+    for name in [NAME.to_owned(), local_name()].map(|name| name + options) {
+        println!("on {name}");
+        check(&Host::open(&name), &name);
+    }
 }
 
 #[test]
 fn a_killed_peer_gives_an_error_completion_and_its_rings_are_freed() {
-    play_the_peer();
-    let _turn = alone();
-    let host = Host::open(NAME);
-    let mut config = QpConfig::default();
-    config.retry_count = 3;
-    let (mut side, message) = (host.side(&config), host.region(vec![0; 8]));
-    let (mut peer, endpoint) = start_peer(&side.qp.endpoint().unwrap(), rustix::process::geteuid().as_raw());
-    side.qp.connect(&endpoint_in(&endpoint)).unwrap();
-    side.qp.post_send(&[Request::send(&message).signaled()]).unwrap();
-    succeed(&mut side.cq);
-    assert_eq!(rings().len(), 2);
+    on_both("", |host, name| {
+        let mut pair = Pair::new(host, name);
+        assert_eq!(rings().len(), 2);
+        pair.peer.kill();
+        let status = pair.send();
+        // The queue pair has failed already if the device has noticed.
+        assert!([Status::RETRY_EXCEEDED, Status::FLUSHED].contains(&status), "{status:?}");
+        if name == NAME {
+            let error = impatient_side(host).qp.connect(&pair.peer.endpoint()).unwrap_err();
+            assert!(error.message().contains("it has exited"), "{error}");
+        }
+        let is_freed = |_| {
+            std::thread::sleep(Duration::from_millis(10));
+            rings().is_empty()
+        };
+        assert!((0..1000).any(is_freed));
+    });
+}
 
-    peer.kill().unwrap();
-    peer.wait().unwrap();
-    side.qp.post_send(&[Request::send(&message).signaled()]).unwrap();
-    assert_eq!(side.cq.wait(PATIENCE).unwrap().status, Status::RETRY_EXCEEDED);
-    let error = impatient_side(&host).qp.connect(&endpoint_in(&endpoint)).unwrap_err();
-    assert!(error.message().contains("it has exited"), "{error}");
-    host.device.counters().unwrap();
-    let is_freed = |_| {
-        std::thread::sleep(std::time::Duration::from_millis(10));
-        rings().is_empty()
-    };
-    assert!((0..1000).any(is_freed));
+#[test]
+fn a_peer_that_is_killed_with_a_request_outstanding_fails_it() {
+    on_both("", |host, name| {
+        let mut pair = Pair::new(host, name);
+        pair.peer.stop();
+        pair.side.qp.post_send(&[Request::send(&pair.message).signaled()]).unwrap();
+        host.device.progress();
+        pair.peer.kill();
+        assert_eq!(pair.side.cq.wait(PATIENCE).unwrap().status, Status::RETRY_EXCEEDED);
+    });
+}
+
+#[test]
+fn a_side_that_only_waits_hears_of_a_killed_peer() {
+    on_both("", |host, name| {
+        let mut pair = Pair::new(host, name);
+        pair.side.qp.post_recv(&[Receive::new(&pair.message)]).unwrap();
+        pair.peer.kill();
+        assert_eq!(pair.side.cq.wait(PATIENCE).unwrap().status, Status::FLUSHED);
+    });
+}
+
+#[test]
+fn an_orderly_exit_fails_only_the_next_request() {
+    on_both("", |host, name| {
+        let mut pair = Pair::new(host, name);
+        pair.side.qp.post_recv(&[Receive::new(&pair.message)]).unwrap();
+        pair.peer.dismiss();
+        assert!(pair.is_quiet_for(Duration::from_millis(200)));
+        assert_eq!(pair.send(), Status::RETRY_EXCEEDED);
+    });
+}
+
+#[test]
+fn a_stopped_peer_is_waited_for_beyond_any_patience() {
+    on_both(",patience=0.1", |host, name| {
+        let mut pair = Pair::new(host, name);
+        pair.peer.stop();
+        // More than the ring holds.
+        let long = host.region(noise(1, child::INBOX_BYTES));
+        pair.side.qp.post_send(&[Request::send(&long).signaled()]).unwrap();
+        assert!(pair.is_quiet_for(Duration::from_millis(700)));
+        pair.peer.resume();
+        succeed(&mut pair.side.cq);
+    });
+}
+
+#[test]
+fn a_successor_gets_nothing_that_was_meant_for_its_predecessor() {
+    for end in [Peer::kill, Peer::dismiss] {
+        on_both("", |host, name| {
+            let mut first = Pair::new(host, name);
+            end(&mut first.peer);
+            let mut second = Pair::new(host, name);
+            assert_eq!(first.peer.endpoint().udp_port, second.peer.endpoint().udp_port);
+            assert_ne!(first.send(), Status::SUCCESS);
+            assert_eq!(second.send(), Status::SUCCESS);
+        });
+    }
 }
 
 #[test]
 fn another_user_is_refused() {
     play_the_peer();
     let _turn = alone();
-    if !rustix::process::geteuid().is_root() {
-        return test_support::skip("becoming another user needs root");
-    }
+    let Some(nobody) = child::another_user() else { return };
     let side = impatient_side(&Host::open(NAME));
-    let (mut peer, answer) = start_peer(&side.qp.endpoint().unwrap(), 65534);
-    assert!(answer.contains("belongs to another user"), "{answer}");
+    let peer = Peer::start(NAME, &side.qp, Some(nobody));
+    assert!(peer.answer.contains("belongs to another user"), "{}", peer.answer);
     assert_eq!(rings(), []);
-    peer.wait().unwrap();
 }
 
 #[test]
