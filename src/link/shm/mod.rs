@@ -108,9 +108,11 @@ pub fn open_beside(
     let listen = |ours: Option<IpAddr>| {
         Some((ours, Scope::Host.listen((ours.unwrap_or(local.ip()), local.port())).ok()?))
     };
-    let listeners = [None].into_iter().chain(addresses).filter_map(listen).collect();
+    let listeners: Vec<_> = [None].into_iter().chain(addresses).filter_map(listen).collect();
+    if !listeners.is_empty() {
+        properties.description += ", shared memory to this user's peers on this host";
+    }
     let (rings, routes) = open_rings(Scope::Host, true, local, listeners, DEFAULT_RING)?;
-    properties.description += ", shared memory to this host";
     let is_needed = Arc::<AtomicBool>::default();
     let link = Shm { rings, network: Some(Network::new(Erased::new(link), is_needed.clone())) };
     Ok(Opened {
