@@ -49,6 +49,7 @@ pub struct Rings {
     outgoing: Box<[Option<Box<Outgoing>>]>,
     receivers: usize,
     /// Rings whose reader has gone, until the engine has been told.
+    #[expect(clippy::vec_box, reason = "its room for every peer stays small")]
     departed: Vec<Box<Outgoing>>,
     /// The slots that have been written since the last flush.
     unflushed: Vec<usize>,
