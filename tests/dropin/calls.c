@@ -252,6 +252,10 @@ static void a_bad_datagram_fails_in_its_turn(void)
 		struct ibv_wc wc = completion(&a);
 		CHECK(wc.wr_id == 1 && wc.status == (is_read ? IBV_WC_LOC_QP_OP_ERR : IBV_WC_LOC_LEN_ERR));
 		CHECK(completion(&a).status == IBV_WC_WR_FLUSH_ERR);
+		struct ibv_qp_attr attr;
+		CHECK(!ibv_query_qp(a.qp, &attr, IBV_QP_STATE, &(struct ibv_qp_init_attr){ 0 }) && attr.qp_state == IBV_QPS_SQE);
+		CHECK(!ibv_modify_qp(a.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RTS }, IBV_QP_STATE));
+		CHECK(!ibv_post_send(a.qp, &list[2], &bad) && success(&a).wr_id == 2);
 		close_side(&a), close_side(&b);
 	}
 }
