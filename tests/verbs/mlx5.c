@@ -27,6 +27,9 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask) {
 #include <adverb.h>
 #include <dlfcn.h>
 #include <err.h>
+#include <errno.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 static void check(int result) {
     if (result < 0) errx(1, "%s", adv_last_error());
@@ -52,6 +55,13 @@ int main(void) {
     peer.read_depth = 6;
     check(adv_connect_qp(qp, &peer));
     if (model("reads_in_flight") != 4) errx(1, "%d READs at once to a peer that serves 6", model("reads_in_flight"));
+
+    // A NIC's queues are mapped into a forked child too, which must not poll or post there.
+    int status;
+    adv_completion done;
+    if (fork() == 0)
+        _exit(adv_poll_cq(cq, &done, 1) != -EBADF || adv_post_recv(qp, &(adv_recv_request){0}, 1, NULL) != -EBADF);
+    if (wait(&status) < 0 || status != 0) errx(1, "a forked child could use its parent's queues");
     return 0;
 }
 #endif
