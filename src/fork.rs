@@ -99,6 +99,23 @@ fn inherited() -> Error {
     )
 }
 
+/// A flag that is set only in the process that set it. One comparison tells both.
+#[cfg(all(feature = "capi", feature = "verbs"))]
+#[derive(Clone, Copy)]
+pub struct LocalFlag(u32);
+
+#[cfg(all(feature = "capi", feature = "verbs"))]
+impl LocalFlag {
+    pub fn new(is_set: bool) -> Self {
+        Self(if is_set { generation() } else { u32::MAX })
+    }
+
+    #[inline(always)]
+    pub fn is_set(self) -> bool {
+        self.0 == GENERATION.load(Relaxed)
+    }
+}
+
 /// A descriptor that a forked child closes at once, so that its port or queue is free when the parent lets go or dies.
 ///
 /// Keep it inside a [`Local`]: using it in a child panics.

@@ -18,13 +18,29 @@ const SPIN: Duration = Duration::from_millis(1);
 ///
 /// On a software device it cannot overflow: while it is full, requests wait to complete.
 #[derive(Clone)]
-pub struct CompletionQueue(pub(super) Local<backend::CompletionQueue>);
+pub struct CompletionQueue(
+    pub(super) Local<backend::CompletionQueue>,
+    /// It is on hardware.
+    #[cfg(all(feature = "capi", feature = "verbs"))]
+    crate::fork::LocalFlag,
+);
 
 impl CompletionQueue {
+    pub(super) fn new(inner: backend::CompletionQueue) -> Self {
+        #[cfg(all(feature = "capi", feature = "verbs"))]
+        let is_hardware = crate::fork::LocalFlag::new(matches!(inner, backend::CompletionQueue::Verbs(_)));
+        Self(
+            Local::new(inner),
+            #[cfg(all(feature = "capi", feature = "verbs"))]
+            is_hardware,
+        )
+    }
+
     #[cfg(all(feature = "capi", feature = "verbs"))]
     #[inline]
     pub(crate) fn on_hardware(&self) -> Option<&crate::device::verbs::CompletionQueue> {
-        backend::Holds::get(self.0.get().ok()?)
+        // SAFETY: the flag is set only for that back end.
+        self.1.is_set().then(|| unsafe { backend::Holds::get(self.0.peek()).unwrap_unchecked() })
     }
 
     /// Moves completions into the start of `out`, and returns how many. It never blocks.

@@ -53,7 +53,7 @@ impl Device {
     pub fn create_cq(&self, config: &CqConfig) -> Result<CompletionQueue> {
         check_cq_depth(config.depth, &self.info().limits)?;
         headroom::check(ring_bytes(config.depth, 0))?;
-        Ok(CompletionQueue(dispatch!(Device, self.0.get()?, |device| Local::new(device.create_cq(config)?))))
+        Ok(CompletionQueue::new(dispatch!(Device, self.0.get()?, |device| device.create_cq(config)?.into())))
     }
 
     /// Sends, receives and retransmits what is due, without blocking.

@@ -34,13 +34,18 @@ impl<'a> From<&'a CompletionQueue> for QpQueues<'a> {
 pub struct QueuePair {
     pub(super) inner: Local<backend::QueuePair>,
     pub(super) device: Device,
+    #[cfg(all(feature = "capi", feature = "verbs"))]
+    is_hardware: crate::fork::LocalFlag,
 }
 
 impl QueuePair {
     #[cfg(all(feature = "capi", feature = "verbs"))]
     #[inline]
     pub(crate) fn on_hardware(&self) -> Option<&crate::device::verbs::QueuePair> {
-        backend::Holds::get(self.inner.get().ok()?)
+        // SAFETY: the flag is set only for that back end.
+        self.is_hardware
+            .is_set()
+            .then(|| unsafe { backend::Holds::get(self.inner.peek()).unwrap_unchecked() })
     }
 
     pub(super) fn new(pd: &ProtectionDomain, config: &QpConfig, queues: QpQueues<'_>) -> Result<Self> {
@@ -70,7 +75,12 @@ impl QueuePair {
             pd.create_qp(&config, queues.send_cq.0.get()?.alike()?, queues.recv_cq.0.get()?.alike()?, srq)?
                 .into()
         });
-        let qp = Self { inner: Local::new(inner), device: pd.device.clone() };
+        let qp = Self {
+            #[cfg(all(feature = "capi", feature = "verbs"))]
+            is_hardware: crate::fork::LocalFlag::new(matches!(inner, backend::QueuePair::Verbs(_))),
+            inner: Local::new(inner),
+            device: pd.device.clone(),
+        };
         qp.modify(&QpState::Init.into())?;
         if config.qp_type == QpType::Ud {
             qp.modify(&QpState::ReadyToReceive.into())?;
