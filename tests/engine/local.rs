@@ -47,6 +47,23 @@ fn one_completion_queue_serves_peers_on_both_links() {
 }
 
 #[test]
+fn xdp_reaches_this_host_through_shared_memory() {
+    let _turn = alone();
+    let Some([place, _far]) = Namespace::pair(1500) else { return };
+    place.run(|| {
+        let hosts = ["xdp:v0,local=shm", "udp:v0,local=shm"].map(Host::open);
+        let (mut sides, inbox) = (connect(&hosts), hosts[1].region(vec![0; 8]));
+        sides[1].qp.post_recv(&[Receive::new(&inbox)]).unwrap();
+        sides[0].qp.post_send(&[Request::send(Source::inline(b"by rings")).signaled()]).unwrap();
+        for side in &mut sides {
+            succeed(&mut side.cq);
+            assert_eq!(side.qp.wire().unwrap(), Some(Wire::Shm));
+        }
+        assert_eq!(inbox.to_vec(..), b"by rings");
+    });
+}
+
+#[test]
 fn a_datagram_reaches_a_device_whose_connections_are_all_in_shared_memory() {
     let _turn = alone();
     let hosts = Host::pair(&local_name());

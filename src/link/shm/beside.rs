@@ -109,7 +109,9 @@ impl Both {
 
 impl Control for Both {
     fn route(&self, peer: SocketAddr) -> Result<Route> {
-        self.network.route(peer).map(|route| self.note(route))
+        // AF_XDP has no way to the host's other devices.
+        let by_ring = |error| self.rings.beside(None, peer)?.ok_or(error);
+        self.network.route(peer).map(|route| self.note(route)).or_else(by_ring)
     }
 
     fn route_from(&self, source: IpAddr, peer: SocketAddr) -> Result<Route> {
@@ -117,7 +119,7 @@ impl Control for Both {
     }
 
     fn shortcut(&self, route: Route) -> Result<Route> {
-        let ring = self.rings.beside(&route)?;
+        let ring = self.rings.beside(route.source, route.peer)?;
         self.is_network_needed.fetch_or(ring.is_none(), Relaxed);
         Ok(ring.unwrap_or(route))
     }

@@ -41,12 +41,12 @@ impl Routes {
         Ok(Self { directory, local, listening, ring_size, offering: Mutex::default(), acceptor })
     }
 
-    /// The ring to the device that `route` reaches by the network, if that is this user's and takes rings.
-    pub fn beside(&self, route: &Route) -> Result<Option<Route>> {
-        if !self.listening.contains(&route.source) {
+    /// The ring to the network device at `peer`, if that is this user's and takes rings.
+    pub fn beside(&self, source: Option<IpAddr>, peer: SocketAddr) -> Result<Option<Route>> {
+        if !self.listening.contains(&source) {
             return Ok(None);
         }
-        match self.find(route.source, route.peer) {
+        match self.find(source, peer) {
             Err(cause)
                 if matches!(cause.kind(), ErrorKind::ConnectionRefused | ErrorKind::PermissionDenied) =>
             {
