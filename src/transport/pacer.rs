@@ -4,6 +4,8 @@
 //! step without one, and then probes beyond it. A NIC starts from its line rate and has constants tuned to it.
 //! Software knows no line rate, so this starts from the rate that it measured, and scales its steps to the rate.
 
+use alloc::boxed::Box;
+
 use crate::time::{Instant, Interval};
 
 /// The least time between two CNPs for one queue pair.
@@ -78,7 +80,8 @@ pub struct Ceiling {
 #[derive(Debug, Default)]
 pub struct Pacer {
     congestion: Option<Dcqcn>,
-    ceiling: Option<Ceiling>,
+    /// Boxed, since RC has none.
+    ceiling: Option<Box<Ceiling>>,
     ready_at: Instant,
     sent: u64,
     /// Two recent (time, `sent`) readings, the older first.
@@ -87,7 +90,7 @@ pub struct Pacer {
 
 impl Pacer {
     pub fn new(ceiling: Option<Ceiling>) -> Self {
-        Self { ceiling, ..Self::default() }
+        Self { ceiling: ceiling.map(Box::new), ..Self::default() }
     }
 
     #[inline]
@@ -114,7 +117,7 @@ impl Pacer {
     }
 
     fn charge(&mut self, bytes: u32, now: Instant) {
-        let (mut time, mut burst_time) = match self.ceiling {
+        let (mut time, mut burst_time) = match &self.ceiling {
             Some(ceiling) => (bytes.max(ceiling.least_charge) as f32 / ceiling.rate, ceiling.burst_time),
             None => (0.0, BURST_TIME),
         };

@@ -30,7 +30,8 @@ pub struct QueuePair {
     state: Arc<AtomicU8>,
     sends: OneAtATime<SendQueue>,
     receives: Option<RecvQueue>,
-    groups: Mutex<BTreeMap<Gid, GroupMembership>>,
+    /// UD only.
+    groups: Option<Box<Mutex<BTreeMap<Gid, GroupMembership>>>>,
     _parents: ([CompletionQueue; 2], Option<SharedReceiveQueue>),
 }
 
@@ -86,7 +87,7 @@ impl QueuePair {
             state,
             sends: OneAtATime::new(sends),
             receives,
-            groups: Mutex::default(),
+            groups: (config.qp_type == QpType::Ud).then(Box::default),
             _parents: (cqs.map(Clone::clone), srq.cloned()),
         })
     }
@@ -175,13 +176,12 @@ impl QueuePair {
     }
 
     pub fn attach(&self, group: Gid) -> Result<()> {
-        if self.config.qp_type != QpType::Ud || !group.ip().is_multicast() {
+        let Some(mut groups) = self.groups().filter(|_| group.ip().is_multicast()) else {
             return Err(Error::invalid(format!(
                 "cannot attach to {group}: that takes a multicast address and a UD queue pair"
             )));
-        }
-        let (membership, mut groups) = (self.device.control.join(group.ip())?, self.groups());
-        groups.insert(group, membership);
+        };
+        groups.insert(group, self.device.control.join(group.ip())?);
         self.device.driver.control(|engine| engine.scheduler.attach(group.ip(), self.index()));
         Ok(())
     }
@@ -189,18 +189,19 @@ impl QueuePair {
     pub fn detach(&self, group: Gid) -> Result<()> {
         let mut groups = self.groups();
         groups
-            .remove(&group)
+            .as_mut()
+            .and_then(|groups| groups.remove(&group))
             .ok_or_else(|| Error::invalid(format!("the queue pair is not attached to {group}")))?;
         self.device.driver.control(|engine| engine.scheduler.detach(group.ip(), self.index()));
         Ok(())
     }
 
     pub fn attached(&self) -> Vec<Gid> {
-        self.groups().keys().copied().collect()
+        self.groups().iter().flat_map(|groups| groups.keys().copied()).collect()
     }
 
-    fn groups(&self) -> MutexGuard<'_, BTreeMap<Gid, GroupMembership>> {
-        self.groups.lock().unwrap_or_else(PoisonError::into_inner)
+    fn groups(&self) -> Option<MutexGuard<'_, BTreeMap<Gid, GroupMembership>>> {
+        Some(self.groups.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     pub fn query(&self) -> QpAttributes {

@@ -12,6 +12,7 @@ use crate::wire::{Aeth, Headers, Nak, Opcode, Position, Psn, Reth, Syndrome};
 const DEPTH: usize = MAX_READ_DEPTH as usize;
 /// A NIC asks for a whole READ at once, so a turn ends after this many packets.
 const TURN: u32 = 256;
+static_assertions::const_assert!(DEPTH <= u16::BITS as usize);
 const NO_PSN: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug)]
@@ -24,12 +25,12 @@ pub enum Content {
 
 /// A request that was accepted, packed because every queue pair has room for sixteen.
 #[derive(Clone, Copy, Debug)]
+#[repr(C, packed(4))]
 struct Accepted {
     /// For an atomic, only its address, which holds the result.
     range: Reth,
     /// Its first, or `NO_PSN`.
     psn: u32,
-    is_atomic: bool,
 }
 
 /// What remains to be sent for the accepted request in `slot`.
@@ -50,14 +51,16 @@ pub struct Answers {
     queue: VecDeque<Answer>,
     /// The latest requests. Only these are answered again, and an atomic without being executed again.
     accepted: [Accepted; DEPTH],
-    next_slot: usize,
+    /// A bit for each slot that holds an atomic.
+    atomics: u16,
+    next_slot: u8,
 }
 
 impl Answers {
     pub fn new(parameters: &Parameters) -> Self {
         let queue = VecDeque::with_capacity(if parameters.qp_type == QpType::Rc { DEPTH } else { 0 });
-        let unused = Accepted { range: Reth::default(), psn: NO_PSN, is_atomic: false };
-        Self { queue, accepted: [unused; DEPTH], next_slot: 0 }
+        let unused = Accepted { range: Reth::default(), psn: NO_PSN };
+        Self { queue, accepted: [unused; DEPTH], atomics: 0, next_slot: 0 }
     }
 
     #[inline]
@@ -86,12 +89,13 @@ impl Answers {
             Content::Read(range) => (range, false),
             Content::Atomic(result) => (Reth { address: result, ..Reth::default() }, true),
         };
-        let slot = self.next_slot;
+        let slot = usize::from(self.next_slot);
         while self.queue.front().is_some_and(|oldest| usize::from(oldest.slot) == slot) {
             self.queue.pop_front();
         }
         (self.accepted[slot], self.next_slot) =
-            (Accepted { range, psn: psn.get(), is_atomic }, (slot + 1) % DEPTH);
+            (Accepted { range, psn: psn.get() }, ((slot + 1) % DEPTH) as u8);
+        self.atomics = self.atomics & !(1 << slot) | u16::from(is_atomic) << slot;
         self.enqueue(Answer { slot: slot as u8, psn, length: range.length, starts: true, repeated: false });
     }
 
@@ -100,7 +104,8 @@ impl Answers {
     /// A wrong repeat does not end the connection, so serving any other would let the peer try key after key.
     pub fn repeat(&mut self, parameters: &Parameters, psn: Psn, read: Option<Reth>) -> bool {
         let is_repeated = |&slot: &usize| {
-            let Accepted { range: whole, psn: first, is_atomic } = self.accepted[slot];
+            let (Accepted { range: whole, psn: first }, is_atomic) =
+                (self.accepted[slot], self.atomics >> slot & 1 == 1);
             let Some(part) = read else { return is_atomic && first == psn.get() };
             let packets = psn.since(Psn::new(first));
             let skipped = u64::from(packets) * u64::from(parameters.mtu);
@@ -109,7 +114,8 @@ impl Answers {
                 && skipped + u64::from(part.length) <= u64::from(whole.length)
         };
         // The newest counts, since PSNs come round again.
-        let Some(slot) = (1..=DEPTH).map(|age| (self.next_slot + DEPTH - age) % DEPTH).find(is_repeated)
+        let Some(slot) =
+            (1..=DEPTH).map(|age| (usize::from(self.next_slot) + DEPTH - age) % DEPTH).find(is_repeated)
         else {
             return false;
         };
@@ -142,10 +148,10 @@ impl Answers {
             let mut headers =
                 Headers::new(Opcode::ATOMIC_ACKNOWLEDGE, common.parameters.remote_qpn, answer.psn);
             headers.aeth.msn = msn;
-            let (Accepted { range, psn: first, is_atomic }, mut source) =
+            let (Accepted { range, psn: first }, mut source) =
                 (self.accepted[usize::from(answer.slot)], Source::Nothing);
             let length = answer.length.min(host.payload_limit(common.parameters.mtu));
-            if is_atomic {
+            if self.atomics >> answer.slot & 1 == 1 {
                 headers.atomic = range.address;
             } else {
                 headers.bth.opcode =
