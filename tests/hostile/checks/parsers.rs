@@ -47,7 +47,7 @@ pub fn channel(bytes: &[u8]) -> usize {
 
     let mut datagram = [&[DATAGRAM, 0, 0xff, 0xff], bytes].concat();
     let header = Header::parse(&datagram).inspect(|header| {
-        if let Some((sack, _)) = header.body(&datagram) {
+        if let Some((sack, _)) = datagram.get(..header.length.into()).and_then(|whole| header.body(whole)) {
             header.write(&sack.unwrap_or_default(), &mut datagram[..header.length.into()]);
             assert_eq!(Header::parse(&datagram), Some(*header));
         }
