@@ -13,7 +13,7 @@ use super::peers::{MAX_LANES, Peer};
 use super::{Engine, Flush, Host, Scheduler};
 use crate::channel::{Change, Channel, State};
 use crate::error::Result;
-use crate::link::{Carrier, Link, Origin, Route};
+use crate::link::{Carrier, Lane, Link, Origin, Route};
 use crate::time::{Instant, Interval};
 use crate::transport::InFlight;
 use crate::wire::ROCE_PORT;
@@ -302,6 +302,9 @@ impl<L: Link, H: Host> Engine<L, H> {
         peer.stop_waiting(&mut scheduler.peers.neighbours, index, &mut membership);
         peer.credit.update(&mut membership.share, InFlight::default());
         if peer.members == 0 {
+            // Its last frames take the shared socket, since it may be long until the peer is freed.
+            peer.lanes[..peer.lane_count.into()].iter().for_each(|&lane| self.link.close_lane(lane));
+            (peer.lanes, peer.lane_count, peer.next_lane) = ([Lane::SHARED; _], 0, 0);
             scheduler.idle_peers.insert(key);
         } else if !pair.transport.is_framed() {
             scheduler.call_next(key);
@@ -319,7 +322,6 @@ impl<L: Link, H: Host> Engine<L, H> {
                 return peer.members == 0;
             }
             let peer = peers.remove(key);
-            peer.lanes[..peer.lane_count.into()].iter().for_each(|&lane| self.link.close_lane(lane));
             peer.channel.iter().for_each(|channel| *counters += &channel.counters);
             if peer.is_listed {
                 channels.unlist(key);
