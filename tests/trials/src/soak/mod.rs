@@ -52,6 +52,8 @@ struct Soak<'a> {
     random: fastrand::Rng,
     rounds: BTreeMap<Fault, u64>,
     cycles: u64,
+    /// Those of them that the connection manager made.
+    managed: u64,
     requests: u64,
     bytes: u64,
 }
@@ -76,6 +78,7 @@ pub fn run(args: &Args) -> Result<()> {
         random: fastrand::Rng::with_seed(seed),
         rounds: BTreeMap::new(),
         cycles: 0,
+        managed: 0,
         requests: 0,
         bytes: 0,
     };
@@ -103,7 +106,7 @@ impl Soak<'_> {
         let Args { device, seconds, cycles, .. } = self.args;
         let (started, duration) = (Instant::now(), Duration::from_secs(*seconds));
         let (mut baseline, mut laps, mut reported) = (Usage::default(), 0, started);
-        let mut rested = None;
+        let (mut rested, mut unchecked) = (None, 0);
         loop {
             let share = started.elapsed().div_duration_f64(duration).min(1.0);
             self.lap((*cycles as f64 * share) as u64)?;
@@ -111,14 +114,16 @@ impl Soak<'_> {
             laps += 1;
             let warm_up = duration / 4;
             if laps == 1 || started.elapsed() < warm_up {
-                baseline = baseline.max(usage);
+                (baseline, unchecked) = (baseline.max(usage), self.cycles);
                 continue;
             }
-            let held = usage.check_against(baseline, usage::REMEMBERED_KIB)?;
+            let held = usage.check_against(baseline, self.managed.min(usage::REMEMBERED))?;
             if rested.is_none() && warm_up > usage::FORGETTING_TIME {
                 rested = Some(Usage::at_rest()?);
             }
-            let finished = self.cycles >= *cycles && started.elapsed() >= duration;
+            // A leak shows only in the cycles after the warm-up.
+            let finished =
+                self.cycles >= (*cycles).max(unchecked + cycles / 2) && started.elapsed() >= duration;
             if finished || reported.elapsed() >= Duration::from_secs(60) {
                 reported = Instant::now();
                 let Self { requests, bytes, cycles, rounds, .. } = self;
@@ -169,6 +174,7 @@ impl Soak<'_> {
         let terms = Terms { seed: self.random.u64(..), largest: 64, timeout: 18 };
         let (connections, culprit) = (CYCLES_AT_ONCE, self.random.u64(..2));
         self.cycles += connections;
+        self.managed += listener.map_or(0, |_| connections);
         self.play(Plan { terms, connections, requests: 1, fault: Fault::None, culprit, listener })
     }
 

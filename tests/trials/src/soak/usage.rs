@@ -10,8 +10,8 @@ use crate::verbs;
 /// Each measure, and how far it may rise after the warm-up. Rings and tables become resident as they are first used.
 const SLACK: [(&str, u64); 4] =
     [("heap KiB", 256), ("resident KiB", 16 << 10), ("mappings", 8), ("descriptors", 0)];
-/// The connection manager remembers up to 4096 closed connections for 70 s, so its memory follows their rate.
-pub const REMEMBERED_KIB: u64 = 4096;
+/// The connection manager remembers up to 4096 closed connections for 70 s, in under 1 KiB each.
+pub const REMEMBERED: u64 = 4096;
 pub const FORGETTING_TIME: Duration = Duration::from_secs(75);
 
 #[derive(Clone, Copy, Default)]
