@@ -55,7 +55,7 @@ fn receive(wires: Wires, count: u64, from_stranger: bool) -> Reached {
 
 #[test]
 fn a_peer_reaches_only_the_memory_that_it_was_offered() {
-    for (wires, count) in [(Wires::Roce, 400), (Wires::Fallback, 100)] {
+    for (wires, count) in [(Wires::Roce, 400), (Wires::Fallback, 400)] {
         let reached @ Reached { writes, reads, refusals, successes, .. } = receive(wires, count, false);
         assert!(
             [writes, reads, refusals, successes].iter().all(|&count| count >= 10),
