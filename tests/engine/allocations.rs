@@ -1,9 +1,22 @@
 //! Nothing is allocated from post to completion, on the program's thread or on the library's.
 
+use std::fs;
+
 use adverb::{Receive, Request, Source};
 
 use crate::heap;
 use crate::rig::{Host, LINKS, alone, connect, noise, succeed};
+
+/// A thread allocates while it starts, so this waits until each of the others has gone to sleep once.
+fn await_thread_starts() {
+    let own = fs::canonicalize("/proc/thread-self").unwrap();
+    for thread in fs::read_dir("/proc/self/task").unwrap().map(|entry| entry.unwrap().path()) {
+        let is_running = || fs::read_to_string(thread.join("stat")).is_ok_and(|stat| stat.contains(") R "));
+        while thread.file_name() != own.file_name() && is_running() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+}
 
 fn exchange_without_allocating(hosts: &[Host; 2]) {
     let [mut a, mut b] = connect(hosts);
@@ -27,6 +40,7 @@ fn exchange_without_allocating(hosts: &[Host; 2]) {
     };
     // An shm link takes in its peer's ring with the first packet.
     round();
+    await_thread_starts();
     assert_eq!(heap::measure(|| (0..50).for_each(|_| round())), (0, 0), "{}", hosts[0].device.info().name);
     assert!(a.qp.counters().unwrap().retransmissions > 0);
 }
