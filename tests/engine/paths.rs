@@ -84,8 +84,8 @@ fn hosts_that_go_off_the_air_do_not_hold_up_a_healthy_one() {
     /// The kernel keeps what waits for a neighbour for three seconds, which a shared socket would pass on to all.
     const HELD_UP: Duration = Duration::from_millis(1500);
     let _turn = alone();
-    // That buffer is what a user without root usually gets.
-    for name in ["udp:v0,buffer=212992", "udp:v0,buffer=212992,wire=roce", "xdp:v0"] {
+    // That buffer is what a user without root usually gets. RoCEv2 on `udp` has only the shared socket.
+    for name in ["udp:v0,buffer=212992", "xdp:v0"] {
         let Some([a, b]) = Namespace::pair(1500) else { return };
         let near = a.run(|| Host::open(name));
         b.sh("for host in 101 102 103; do ip addr add 192.0.2.$host/24 dev v0; done");
