@@ -31,6 +31,7 @@ mod wheel;
 use core::net::SocketAddr;
 
 use acks::AckPolicy;
+pub use acks::Acks;
 pub use batching::{PostHistory, Posting};
 pub use management::Notice;
 pub use pair::{Path, QueueEnds, ReceiveSource};
@@ -79,14 +80,6 @@ pub struct Settings {
 pub enum Flush {
     All,
     FullBatches,
-}
-
-/// What a round does with the ACKs that it comes to owe.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Acks {
-    /// They may wait for the program's reply, since another round will send them if none comes.
-    MayWait,
-    AtOnce,
 }
 
 pub struct Engine<L, H> {
@@ -190,7 +183,7 @@ impl<L: Link, H: Host> Engine<L, H> {
 
         if scheduler.owes_acks() {
             let is_alone = !scheduler.has_work() && packets < STREAM_PACKETS;
-            if !self.acks.may_hold(acks == Acks::MayWait, is_alone, now) {
+            if !self.acks.may_hold(acks, is_alone, now) {
                 scheduler.release_acks(true);
             }
         }

@@ -82,6 +82,12 @@ impl<E: Served> Handover<E> {
             && self.watch.swap(Watch::Link as u8, Ordering::SeqCst) == watch as u8
     }
 
+    /// Whether a packet wakes the progress thread. It is only a hint.
+    #[inline]
+    pub fn is_link_watched(&self) -> bool {
+        self.watch.load(Ordering::Relaxed) != Watch::Clock as u8
+    }
+
     pub fn set_watch(&self, watch: Watch) {
         self.watch.store(watch as u8, Ordering::SeqCst);
     }

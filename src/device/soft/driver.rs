@@ -97,8 +97,12 @@ impl Driver {
         let Some(mut engine) = self.handover.lock.try_take() else { return self.lose() };
         self.losses.store(0, Relaxed);
         self.history.on_poll();
-        let received = engine
-            .run(&self.handover.ready, if self.watchdog.is_some() { Acks::MayWait } else { Acks::AtOnce });
+        let acks = match &self.watchdog {
+            None => Acks::AtOnce,
+            Some(_) if self.handover.is_link_watched() => Acks::MayWaitForCore,
+            Some(_) => Acks::MayWait,
+        };
+        let received = engine.run(&self.handover.ready, acks);
         let now = engine.ran_at.as_nanos();
         self.leave(engine);
         let Some(watchdog) = &self.watchdog else { return };
@@ -184,14 +188,14 @@ impl Driver {
     }
 
     /// One round on the progress thread, which will then wait as `watch` says. `None` if the lock is taken.
-    pub fn stand_in(&self, watch: Watch) -> Option<Round> {
+    pub fn stand_in(&self, watch: Watch, stays_awake: impl FnOnce(Instant) -> bool) -> Option<Round> {
         self.set_watch(Watch::Link);
         let mut engine = self.handover.lock.try_take()?;
         self.history.on_poll();
         // A program that watches memory replies without having polled. If its peer's next WRITE then comes with the
         // ACK that it polls for, it has no more need of this thread.
-        let received = engine.run(&self.handover.ready, Acks::MayWait);
-        let may_sleep = !received && engine.link.prepare_to_sleep();
+        let received = engine.run(&self.handover.ready, Acks::MayWaitForCore);
+        let may_sleep = !received && !stays_awake(engine.ran_at) && engine.link.prepare_to_sleep();
         let deadline = if may_sleep { engine.next_deadline() } else { Instant::ZERO };
         let deadline = if self.handover.may_wait(engine, watch) { deadline } else { Instant::ZERO };
         Some(Round { received, deadline })

@@ -6,6 +6,7 @@
 mod completion_queue;
 mod driver;
 mod exit;
+mod linger;
 mod links;
 mod posting;
 mod progress;

@@ -13,6 +13,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::driver::Driver;
+use super::linger::Linger;
 use super::reporter::Reporter;
 use super::watchdog::Watchdog;
 use crate::clock;
@@ -134,9 +135,9 @@ impl StandIn {
     fn run(&self, started: impl FnOnce()) {
         let wakeups = self.control.wakeups();
         started();
-        let mut stay_ticks = 1;
+        let (mut stay_ticks, mut linger) = (1, Linger::default());
         while !self.must_stop() {
-            self.serve(stay_ticks * self.tick, &wakeups);
+            self.serve(stay_ticks * self.tick, &wakeups, &mut linger);
             let ticks = self.stand_back();
             stay_ticks = if ticks <= RELAPSE_TICKS { (2 * stay_ticks).min(LONGEST_STAY_TICKS) } else { 1 };
         }
@@ -167,7 +168,7 @@ impl StandIn {
     }
 
     /// Runs the engine until the program turns out to be polling. That is looked at once every `stay`.
-    fn serve(&self, stay: u64, wakeups: &[BorrowedFd<'_>]) {
+    fn serve(&self, stay: u64, wakeups: &[BorrowedFd<'_>], linger: &mut Linger) {
         let mut now = clock::now();
         let (mut review_at, mut busy_at, mut report_at) = (now + stay, now, now + REPORT_INTERVAL);
         while !self.must_stop() {
@@ -178,7 +179,12 @@ impl StandIn {
                 review_at = now + stay;
             }
             let parks = now >= busy_at + self.tick;
-            let round = self.driver.stand_in(if parks { Watch::Parked } else { Watch::Link });
+            // A program that sleeps on an event is about to need the core.
+            let stays_awake = |now| linger.stays_awake(now) && !self.has_sleepers();
+            let round = self.driver.stand_in(if parks { Watch::Parked } else { Watch::Link }, stays_awake);
+            if round.as_ref().is_some_and(|round| round.received) {
+                linger.on_arrival();
+            }
             now = clock::now();
             let disturbed = match round {
                 None => {
