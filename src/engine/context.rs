@@ -5,16 +5,18 @@ use core::net::SocketAddr;
 use super::lists::{Bytes, List, Payload};
 use super::pair::{Path, QueueEnds, ReceiveSource};
 use super::resources::Resources;
-use super::slots::{PostedSend, SGE_LEN};
+use super::slots::{PostedSend, SGE_LEN, read_list};
 use crate::channel::{Pool, Sender};
 use crate::link::{Link, Origin};
-use crate::memory::{AccessCheck, Fault, Regions, Span};
+use crate::memory::{AccessCheck, Fault, Regions, Span, prefetch};
 use crate::queue::Consumer;
 use crate::transport::host::{Denied, Inbound, Outbound, Queues, Receive, Sink, Source, Unsent, Work};
 use crate::types::{Access, Binding, Completion, Event, EventKind, SendFlags};
 use crate::wire::channel::{Frame, MAX_FRAME_PAYLOAD, Stamp};
 use crate::wire::{GRH_LEN, Headers, Opcode, Reth, ip};
 
+/// Of the next receive. Past a page, the processor has seen that the copy goes on.
+const WARM_BYTES: usize = 4096;
 /// DSCP 48, as NICs use, so that a notification does not queue behind the congestion that it reports.
 const CNP_TRAFFIC_CLASS: u8 = 48 << 2 | ip::ECN_CAPABLE;
 
@@ -121,6 +123,21 @@ impl<Io> Context<'_, Io> {
         }
     }
 
+    /// Programs post thousands of receives and go round them, so the next one is seldom in any cache.
+    #[inline(always)]
+    fn warm_next_receive(&mut self, length: usize) {
+        let queue = match &mut self.ends.receives {
+            ReceiveSource::Own(queue) => queue,
+            ReceiveSource::Shared(key) => &mut self.resources.receive_queues[*key],
+        };
+        if let Some(next) = queue.ring.get(queue.ring.head()).and_then(|(_, tail)| read_list(tail, 1).next())
+        {
+            for line in 0..=length.min(WARM_BYTES).div_ceil(64) {
+                prefetch((next.address as usize).wrapping_add(64 * line), true);
+            }
+        }
+    }
+
     #[inline(always)]
     fn store(&mut self, sink: Sink, bytes: impl Bytes) -> Result<(), Denied> {
         let regions = &self.resources.regions;
@@ -161,7 +178,11 @@ impl<B: Bytes> Inbound for Context<'_, Incoming<'_, B>> {
 
     #[inline(always)]
     fn store_payload(&mut self, sink: Sink) -> Result<(), Denied> {
-        self.store(sink, self.io.payload)
+        let outcome = self.store(sink, self.io.payload);
+        if matches!(sink, Sink::Receive { offset: 0 }) {
+            self.warm_next_receive(self.io.payload.length());
+        }
+        outcome
     }
 
     fn store_word(&mut self, sink: Sink, word: u64) -> Result<(), Denied> {

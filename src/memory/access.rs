@@ -27,6 +27,21 @@ pub unsafe fn copy(to: *mut u8, from: *const u8, length: usize) {
     unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), length) };
 }
 
+/// Starts to fetch the cache line at `address`, for writing if `to_write`.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub fn prefetch(address: usize, to_write: bool) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch reads and writes nothing, wherever it points. Processors without `prefetchw` skip it.
+    unsafe {
+        if to_write {
+            core::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        } else {
+            core::arch::asm!("prefetcht0 [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        }
+    }
+}
+
 pub use processor::*;
 
 #[cfg(target_arch = "x86_64")]

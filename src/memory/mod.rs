@@ -20,7 +20,7 @@ mod span;
 mod userfault;
 mod windows;
 
-pub use access::Fault;
+pub use access::{Fault, prefetch};
 #[cfg(feature = "std")]
 pub use arena::{Arena, Pages};
 pub use guard::Guard;

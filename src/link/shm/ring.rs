@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-use crate::memory::Span;
+use crate::memory::{Span, prefetch};
 use crate::wire::{ICRC_LEN, MAX_HEADERS_LEN};
 
 const LINE: usize = 64;
@@ -85,18 +85,8 @@ impl Ring {
     }
 
     #[inline]
-    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
     fn prefetch(&self, offset: usize, to_write: bool) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch reads and writes nothing, wherever it points. Processors without `prefetchw` skip it.
-        unsafe {
-            let line = self.memory.as_ptr().wrapping_add(offset);
-            if to_write {
-                std::arch::asm!("prefetchw [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
-            } else {
-                std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(readonly, nostack, preserves_flags));
-            }
-        }
+        prefetch(self.memory.as_ptr().addr() + offset, to_write);
     }
 
     #[inline]
