@@ -62,5 +62,7 @@ fn a_listener_keeps_only_its_backlog_and_then_serves_an_honest_peer() {
     let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(&CqConfig::default()).unwrap());
     let [client, server] = [0; 2].map(|_| pd.create_qp(&QpConfig::default(), &cq).unwrap());
     let _outgoing = client.start_connect(listener.local_addr(), &[], &ConnectConfig::default()).unwrap();
-    listener.wait_request(Some(PATIENCE)).unwrap().unwrap().accept(&server, &[]).unwrap();
+    // The manager's thread may still have had forged ones to read.
+    let mut requests = std::iter::from_fn(|| listener.wait_request(Some(PATIENCE)).unwrap());
+    requests.find(|request| request.peer_addr().ip() == to.ip()).unwrap().accept(&server, &[]).unwrap();
 }
