@@ -210,10 +210,13 @@ impl Scheduler {
     }
 
     #[cold]
-    pub(super) fn check_peers(&mut self, now: Instant) {
+    pub(super) fn check_peers(&mut self, link: &mut impl Link, now: Instant) {
         let Liveness { period, most_silent, next_key, .. } = self.liveness;
         let (keys, slices) =
             (self.peers.table.capacity(), self.peers.table.capacity().div_ceil(SLICE).max(1));
+        if next_key == 0 {
+            link.audit(most_silent + 1, &mut |origin| self.on_ring_gone(origin, false, now));
+        }
         for key in next_key..keys.min(next_key + SLICE) {
             let Some(Peer { channel: Some(channel), silent_periods, .. }) = self.peers.table.get_mut(key)
             else {

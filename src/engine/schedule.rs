@@ -204,8 +204,7 @@ impl Scheduler {
             }
         }
         if self.liveness.deadline() <= now {
-            self.check_peers(now);
-            link.audit(&mut |origin| self.on_ring_gone(origin, false, now));
+            self.check_peers(link, now);
         }
     }
 

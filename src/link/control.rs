@@ -34,6 +34,16 @@ pub trait Control: Send + Sync {
         Ok(route)
     }
 
+    /// Whether `route` leads to this host, where [`Self::shortcut`] may find a ring.
+    fn may_have_shortcut(&self, _route: &Route) -> bool {
+        false
+    }
+
+    /// How many peers in shared memory have gone. It takes no lock.
+    fn departures(&self) -> u64 {
+        0
+    }
+
     /// Waits until the route's first hop has answered, on a link that would lose packets until then.
     fn await_next_hop(&self, _route: &Route) -> Result<()> {
         Ok(())

@@ -23,6 +23,8 @@ use core::net::{IpAddr, SocketAddr};
 #[cfg(feature = "std")]
 pub(crate) use control::{Control, GroupMembership, Opened, Properties, not_ours};
 #[cfg(feature = "std")]
+pub use shm::ring;
+#[cfg(feature = "std")]
 pub use xdp::Unpacker;
 
 use crate::memory::Span;
@@ -138,8 +140,9 @@ pub trait Link: Send {
         false
     }
 
-    /// Looks, now and then, for rings that have been scribbled over. Frames have no timer that would notice.
-    fn audit(&mut self, _damaged: &mut dyn FnMut(&Origin)) {}
+    /// Looks, once a period, for rings that have been scribbled over or left unread for `patience` periods. Frames
+    /// have no timer that would notice.
+    fn audit(&mut self, _patience: u32, _lost: &mut dyn FnMut(&Origin)) {}
 
     /// Tells the peers on rings that this device is about to close.
     fn announce_closing(&mut self) {}

@@ -64,15 +64,42 @@ fn xdp_reaches_this_host_through_shared_memory() {
 }
 
 #[test]
-fn a_datagram_reaches_a_device_whose_connections_are_all_in_shared_memory() {
+fn datagrams_go_through_shared_memory_to_whichever_device_has_the_port() {
+    let _turn = alone();
+    let mut config = QpConfig::default();
+    config.qp_type = QpType::Ud;
+    let sender = Host::open(&local_name());
+    let mut a = sender.side(&config);
+    // As in a verbs program, it names only the host.
+    let way = sender.pd.create_address_handle(a.qp.endpoint().unwrap().gid).unwrap();
+    for (options, shares_memory) in [("", true), ("", true), (",local=off", false)] {
+        let receiver = Host::open(&(local_name() + options));
+        let (mut b, inbox) = (receiver.side(&config), receiver.region(vec![0; 48]));
+        let (target, before) = (b.qp.endpoint().unwrap(), shared_bytes(&sender)[0]);
+        b.qp.post_recv(&[Receive::new(&inbox)]).unwrap();
+        // The sender may take a moment to hear that the last receiver has gone.
+        let send = [Request::send(Source::inline(b"datagram")).to(&way, target.qpn, target.qkey)];
+        let arrival = (0..50).find_map(|_| {
+            a.qp.post_send(&send).unwrap();
+            b.cq.wait(Duration::from_millis(200)).ok()
+        });
+        assert_eq!((arrival.unwrap().length, inbox.to_vec(40..)), (48, b"datagram".into()));
+        assert_eq!(shared_bytes(&receiver)[1] > 0, shares_memory);
+        assert!(!shares_memory || shared_bytes(&sender)[0] > before);
+    }
+}
+
+#[test]
+fn a_datagram_from_the_network_reaches_a_device_whose_connections_are_all_in_shared_memory() {
     let _turn = alone();
     let hosts = Host::pair(&local_name());
     let _connected = connect(&hosts);
     let mut config = QpConfig::default();
     config.qp_type = QpType::Ud;
-    let [mut a, mut b] = hosts.each_ref().map(|host| host.side(&config));
+    let sender = Host::open(&(local_name() + ",local=off"));
+    let [mut a, mut b] = [&sender, &hosts[1]].map(|host| host.side(&config));
     let (inbox, target) = (hosts[1].region(vec![0; 48]), b.qp.endpoint().unwrap());
-    let way = hosts[0].pd.create_address_handle(&target).unwrap();
+    let way = sender.pd.create_address_handle(&target).unwrap();
     // The second comes once the device has gone back to looking at the network seldom.
     for message in [b"datagram", b"and more"] {
         b.qp.post_recv(&[Receive::new(&inbox)]).unwrap();

@@ -123,8 +123,8 @@ fn an_orderly_exit_fails_only_the_next_request() {
 }
 
 #[test]
-fn a_stopped_peer_is_waited_for_beyond_any_patience() {
-    on_both(",patience=0.1", |host, name| {
+fn a_stopped_peer_is_waited_for() {
+    on_both("", |host, name| {
         let mut pair = Pair::new(host, name);
         pair.peer.stop();
         // More than the ring holds.
@@ -133,6 +133,16 @@ fn a_stopped_peer_is_waited_for_beyond_any_patience() {
         assert!(pair.is_quiet_for(Duration::from_millis(700)));
         pair.peer.resume();
         succeed(&mut pair.side.cq);
+    });
+}
+
+#[test]
+fn patience_with_a_stopped_peer_ends() {
+    on_both(",patience=0.5", |host, name| {
+        let mut pair = Pair::new(host, name);
+        assert!(pair.is_quiet_for(Duration::from_millis(700)));
+        pair.peer.stop();
+        assert_eq!(pair.send(), Status::RETRY_EXCEEDED);
     });
 }
 

@@ -39,6 +39,17 @@ fn xdp_passes_on_only_the_packets_that_were_sent() {
 }
 
 #[test]
+fn no_scribble_leads_the_reader_out_of_its_ring() {
+    let mut spoilt = 0;
+    let whole = for_seeds(3000, 1000, |bytes| {
+        let [before, after] = crate::checks::ring::run(bytes);
+        spoilt += after;
+        before
+    });
+    assert!(whole > 1000 && spoilt > 1000, "{whole} and {spoilt} records");
+}
+
+#[test]
 fn handshakes_end_cleanly_whatever_arrives() {
     let established = for_seeds(2000, 1000, handshakes::run);
     assert!(established > 100, "only {established} were established");

@@ -60,8 +60,8 @@ impl Link for AnyLink {
         with_link!(self, |link| link.hears(route))
     }
 
-    fn audit(&mut self, damaged: &mut dyn FnMut(&Origin)) {
-        with_link!(self, |link| link.audit(damaged));
+    fn audit(&mut self, patience: u32, lost: &mut dyn FnMut(&Origin)) {
+        with_link!(self, |link| link.audit(patience, lost));
     }
 
     fn announce_closing(&mut self) {

@@ -16,6 +16,7 @@ mod reader;
 mod reporter;
 mod shared;
 mod shared_receive_queue;
+mod shortcuts;
 mod steering;
 mod watchdog;
 

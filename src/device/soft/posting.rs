@@ -3,11 +3,14 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
+use std::sync::Arc;
 use std::{ptr, slice};
 
+use super::shortcuts::Shortcuts;
 use crate::engine::numbering;
 use crate::engine::{Path, PostedReceive, PostedSend, SGE_LEN, write_list};
 use crate::error::{Error, PostError, Result};
+use crate::link::Control;
 use crate::queue::{Consumer, Producer, ring};
 use crate::transport::MAX_MESSAGE;
 use crate::transport::host::{Receive, Work};
@@ -38,6 +41,8 @@ impl<T> OneAtATime<T> {
 pub struct Destination {
     pub path: Path,
     pub port_follows_qpn: bool,
+    /// If it is on this host, and the device shares memory.
+    pub nearby: Option<Arc<dyn Control>>,
     /// Identifies the device that it was made for.
     pub device: usize,
 }
@@ -46,7 +51,7 @@ pub struct Destination {
 pub struct SendQueue {
     requests: Producer<PostedSend>,
     /// UD only: each request's path, at the same index.
-    paths: Option<Box<Producer<Path>>>,
+    paths: Option<Box<(Producer<Path>, Shortcuts)>>,
     qp_type: QpType,
     max_sges: u32,
     max_inline: u32,
@@ -71,7 +76,7 @@ impl SendQueue {
         Ok((
             Self {
                 requests,
-                paths: paths.map(Box::new),
+                paths: paths.map(|paths| Box::new((paths, Shortcuts::default()))),
                 qp_type,
                 max_sges,
                 max_inline,
@@ -223,7 +228,7 @@ impl SendQueue {
         if !self.requests.has_room() {
             return Err(full());
         }
-        self.paths.as_mut().map(|paths| paths.push(Path::NOWHERE));
+        self.paths.as_mut().map(|paths| paths.0.push(Path::NOWHERE));
         let work = Work { id, op: Op::FAILURE, operand: status.0.into(), ..Work::default() };
         self.requests.push_with(PostedSend { work, sge_count: 0 }, |_| ());
         Ok(())
@@ -251,8 +256,12 @@ impl SendQueue {
         if let Some(port) = numbering::port_of(qpn).filter(|_| destination.port_follows_qpn) {
             path.route.peer.set_port(port);
         }
+        let Some((paths, shortcuts)) = self.paths.as_deref_mut() else { return };
+        if let Some(control) = &destination.nearby {
+            path.route = shortcuts.find(&**control, path.route);
+        }
         // The engine frees a path before its request, so there is room.
-        self.paths.as_mut().map(|paths| paths.push(path));
+        paths.push(path);
     }
 }
 

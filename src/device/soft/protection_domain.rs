@@ -90,12 +90,12 @@ impl ProtectionDomain {
     pub fn create_address_handle(&self, address: &Address) -> Result<AddressHandle> {
         let is_group = address.gid.ip().is_multicast();
         let port_follows_qpn = address.udp_port == 0 && !is_group;
-        let path = match port_follows_qpn || is_group {
-            true => self.device.path(address, ROCE_PORT)?,
-            false => self.device.path_to_device(address, address.udp_port)?,
-        };
-        let path = self.device.await_next_hop(path)?;
-        let destination = Destination { path, port_follows_qpn, device: Arc::as_ptr(&self.device).addr() };
+        let port = if port_follows_qpn || is_group { ROCE_PORT } else { address.udp_port };
+        let (path, control) = (self.device.path(address, port)?, &self.device.control);
+        let nearby = control.may_have_shortcut(&path.route).then(|| control.clone());
+        let path = if nearby.is_some() { path } else { self.device.await_next_hop(path)? };
+        let destination =
+            Destination { path, port_follows_qpn, nearby, device: Arc::as_ptr(&self.device).addr() };
         Ok(AddressHandle { destination: Arc::new(destination), _device: self.device.clone() })
     }
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
@@ -36,6 +37,7 @@ pub struct Directory {
     pub takes_frames: bool,
     pub updates: UpdateSender,
     pub receivers: Mutex<Slab<Receiver>>,
+    pub departures: AtomicU64,
 }
 
 impl Directory {
@@ -47,6 +49,7 @@ impl Directory {
         let mut receivers = self.receivers();
         if receivers.get(ticket.slot()).is_some_and(|receiver| receiver.ticket == ticket) {
             receivers.remove(ticket.slot());
+            self.departures.fetch_add(1, Ordering::Relaxed);
             self.updates.send(RingUpdate::ReceiverGone(ticket));
         }
     }

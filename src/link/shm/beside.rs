@@ -13,7 +13,7 @@ use crate::link::{Arrived, Control, GroupMembership, Link, Origin, Route};
 use crate::net::LocalAddress;
 use crate::time::{Instant, Interval};
 
-/// While every peer is in shared memory, the network is looked at this often, for connection requests and UD.
+/// While every peer is in shared memory, the network is looked at this often, for connection requests and new peers.
 const IDLE_LOOK: Interval = Interval::micros(1000);
 /// After it has carried anything, it is looked at in every round for this long: the rest of a handshake.
 const BUSY_TIME: Interval = Interval::millis(10);
@@ -99,8 +99,7 @@ pub struct Both {
 
 impl Both {
     fn note(&self, route: Route) -> Route {
-        if !self.is_network_needed.load(Relaxed) && LocalAddress::find(&route.peer.ip().to_string()).is_err()
-        {
+        if !self.is_network_needed.load(Relaxed) && !self.may_have_shortcut(&route) {
             self.is_network_needed.store(true, Relaxed);
         }
         route
@@ -122,6 +121,14 @@ impl Control for Both {
         let ring = self.rings.beside(route.source, route.peer)?;
         self.is_network_needed.fetch_or(ring.is_none(), Relaxed);
         Ok(ring.unwrap_or(route))
+    }
+
+    fn may_have_shortcut(&self, route: &Route) -> bool {
+        LocalAddress::find(&route.peer.ip().to_string()).is_ok()
+    }
+
+    fn departures(&self) -> u64 {
+        self.rings.departures()
     }
 
     fn await_next_hop(&self, route: &Route) -> Result<()> {

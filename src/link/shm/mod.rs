@@ -6,7 +6,7 @@
 mod acceptor;
 mod beside;
 mod handshake;
-mod ring;
+pub mod ring;
 mod rings;
 mod routes;
 mod updates;
@@ -51,7 +51,13 @@ fn open_rings(
     size: u32,
 ) -> Result<(Rings, Routes)> {
     let (sender, updates) = updates::channel()?;
-    let directory = Directory { scope, takes_frames, updates: sender, receivers: Default::default() };
+    let directory = Directory {
+        scope,
+        takes_frames,
+        updates: sender,
+        receivers: Default::default(),
+        departures: 0.into(),
+    };
     Ok((Rings::new(updates), Routes::open(directory, local, listeners, size as usize)?))
 }
 
@@ -159,8 +165,8 @@ impl Link for Shm {
         self.rings.hears(route)
     }
 
-    fn audit(&mut self, damaged: &mut dyn FnMut(&Origin)) {
-        self.rings.audit(damaged);
+    fn audit(&mut self, patience: u32, lost: &mut dyn FnMut(&Origin)) {
+        self.rings.audit(patience, lost);
     }
 
     fn announce_closing(&mut self) {

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{Ordering, fence};
 
 use super::handshake::Pairing;
-use super::ring::{Kind, Reader, Writer};
+use super::ring::{Damaged, Kind, Reader, Writer};
 use super::updates::{MAX_PEERS, RingUpdate, RingUpdates, Ticket};
 use crate::link::{Arrived, NextHop, Origin, Route};
 use crate::signal;
@@ -42,6 +42,18 @@ struct Outgoing {
     is_heard: bool,
     /// The peer has said that it is closing, or has never been heard.
     may_go: bool,
+    /// Where the reader stood at the last audit, if it had more to read, and for how many audits it has.
+    stuck_at: Option<u64>,
+    stuck_for: u32,
+}
+
+impl Outgoing {
+    /// Audits the ring, and tells once in every `patience` audits that its reader has not moved.
+    fn is_deserted(&mut self, patience: u32) -> Result<bool, Damaged> {
+        let before = std::mem::replace(&mut self.stuck_at, self.ring.audit()?);
+        self.stuck_for = if before.is_some() && before == self.stuck_at { self.stuck_for + 1 } else { 0 };
+        Ok(self.stuck_for % patience == patience - 1 && self.stuck_at.is_some())
+    }
 }
 
 pub struct Rings {
@@ -103,6 +115,8 @@ impl Rings {
                         unflushed: false,
                         is_heard,
                         may_go: !is_heard,
+                        stuck_at: None,
+                        stuck_for: 0,
                     };
                     (self.outgoing[ticket.slot()], self.receivers) =
                         (Some(Box::new(outgoing)), self.receivers + 1);
@@ -234,15 +248,19 @@ impl Rings {
         self.departed.len() < before
     }
 
-    /// Reports the peers whose rings have been damaged where no record shows it.
-    pub fn audit(&mut self, deliver: &mut dyn FnMut(&Origin)) {
-        for Incoming { ring, origin, is_orphan, .. } in &mut self.incoming {
+    /// Reports the peers whose rings have been damaged where no record shows it, and those that read no more.
+    pub fn audit(&mut self, patience: u32, deliver: &mut dyn FnMut(&Origin)) {
+        for Incoming { ring, origin, is_orphan, .. } in self.incoming.iter_mut().filter(|it| !it.is_orphan) {
             let back = self.outgoing[Ticket(origin.next_hop.0).slot()].as_mut();
             let back = back.filter(|back| back.ticket.0 == origin.next_hop.0);
-            if !*is_orphan && (ring.audit().is_err() | back.is_some_and(|back| back.ring.audit().is_err())) {
-                self.counters.dropped_malformed += 1;
-                (*is_orphan, self.is_unsettled) = (true, true);
-                deliver(origin);
+            match ring.audit().and(back.map_or(Ok(false), |back| back.is_deserted(patience))) {
+                Ok(false) => {}
+                Ok(true) => deliver(origin),
+                Err(Damaged) => {
+                    self.counters.dropped_malformed += 1;
+                    (*is_orphan, self.is_unsettled) = (true, true);
+                    deliver(origin);
+                }
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -148,6 +149,10 @@ impl Control for Routes {
             Error::new(libc::EHOSTUNREACH, message)
         })?;
         self.find(None, handshake::address_in_group(number)).map_err(|cause| self.explain(cause))
+    }
+
+    fn departures(&self) -> u64 {
+        self.directory.departures.load(Ordering::Relaxed)
     }
 
     fn wakeups(&self) -> Vec<BorrowedFd<'_>> {

@@ -8,4 +8,5 @@ pub mod parsers;
 pub mod peer;
 pub mod receiving;
 pub mod rig;
+pub mod ring;
 pub mod streams;
