@@ -36,7 +36,7 @@ pub fn run(bytes: &[u8]) -> [usize; 2] {
                 // A line begins with a stamp and a length.
                 let at = choices.word() as usize % SIZE / 64 * 64 + choices.pick(&[0, 8, 8, 12, 48]);
                 let (any, stamp) = (choices.word().into(), origin.wrapping_add(at as u64).wrapping_sub(256));
-                let word = choices.pick(&[0, 49, any, any % SIZE as u64 | 1 << 40, u64::MAX, stamp]);
+                let word = choices.pick(&[0, 49, any, (any % SIZE as u64) | (1 << 40), u64::MAX, stamp]);
                 file.write_all_at(&word.to_ne_bytes(), at as u64).unwrap();
                 is_spoilt = true;
             }
