@@ -2,6 +2,7 @@
 # Sourced first by every suite. It moves to the repository's root and gives a private folder, $scratch.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+source tests/rig.sh
 scratch=$(mktemp -d)
 namespaces=()
 
@@ -66,15 +67,10 @@ new_namespace() {
   ip -n "${!1}" link set lo up
 }
 
-# join_namespaces A B MTU: a veth pair named v0 at both ends, as 192.0.2.1 and .2, and 2001:db8::1 and ::2.
+# join_namespaces A B MTU: see lay_pair.
 join_namespaces() {
   local host
-  ip -n "$1" link add v0 mtu "$3" type veth peer name v0 mtu "$3" netns "$2"
-  for host in 1 2; do
-    ip -n "${!host}" addr add "192.0.2.$host/24" dev v0
-    ip -n "${!host}" addr add "2001:db8::$host/64" dev v0 nodad
-    ip -n "${!host}" link set v0 up
-  done
+  lay_pair "$3" "/run/netns/$1" "/run/netns/$2"
   # The kernel takes up to a second to report the carrier.
   for host in "$1" "$2"; do
     until [[ $(ip -n "$host" link show v0) == *"state UP"* ]]; do sleep 0.02; done

@@ -13,6 +13,7 @@ use crate::channel::State;
 use crate::error::{ENOMEM, Error, Result};
 use crate::link::{Carrier, Link};
 use crate::transport::{self, MAX_READ_DEPTH, Parameters};
+use crate::types::transition::Transition;
 use crate::types::{Counters, QpAttributes, QpState, QpType, Wire};
 use crate::wire::Psn;
 
@@ -211,20 +212,10 @@ impl<L: Link, H: Host> Engine<L, H> {
 }
 
 fn check_transition(qp_type: QpType, from: QpState, to: QpState, changes: &QpAttributes) -> Result<()> {
-    use QpState::{Error as Failed, Init, ReadyToReceive, ReadyToSend, Reset, SendQueueError};
+    use QpState::{Init, ReadyToReceive, ReadyToSend};
     let stays = changes.state.is_none() || from == to && to != ReadyToReceive;
-    if !stays
-        && !matches!(
-            (from, to),
-            (_, Reset | Failed)
-                | (Reset, Init)
-                | (Init, ReadyToReceive)
-                | (ReadyToReceive | SendQueueError, ReadyToSend)
-        )
-    {
-        return Err(Error::invalid(format!(
-            "a queue pair cannot go from {from:?} to {to:?}; the order is Reset, Init, ReadyToReceive, ReadyToSend"
-        )));
+    if !stays {
+        Transition::between(qp_type, from, to)?;
     }
     let connects = qp_type != QpType::Ud && (from, to) == (Init, ReadyToReceive);
     let connection = [

@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::fork::Local;
 use crate::memory::headroom;
 use crate::transport::cm::PrivateDataLimits;
-use crate::types::{ConnectConfig, ConnectionEvent, ListenConfig, Offer, QpConfig, QpState, QpType};
+use crate::types::{ConnectConfig, ConnectionEvent, ListenConfig, Offer, QpConfig, QpType};
 
 const MAX_BACKLOG: u32 = 4096;
 /// What a forked child is told of its parent's connection, whose lock may be held for ever there.
@@ -117,20 +117,6 @@ impl QueuePair {
             },
             |qp| Local::new(verbs::Connection::start(qp, peer, private_data, config)?)
         )))
-    }
-
-    fn prepare_to_connect(&self) -> Result<()> {
-        match self.state()? {
-            _ if self.config().qp_type == QpType::Ud => {}
-            QpState::Init => {}
-            QpState::Reset => self.modify(&QpState::Init.into())?,
-            state => {
-                let message =
-                    format!("the queue pair is in the state {state:?}; reset it to connect it again");
-                return Err(Error::new(libc::EISCONN, message));
-            }
-        }
-        Ok(())
     }
 
     fn offer_to(&self, peer: SocketAddr) -> Result<Offer> {

@@ -124,19 +124,23 @@ impl QueuePair {
         }
         check_mtu(peer.mtu)
             .map_err(|e| e.cure("the peer's endpoint is empty or was damaged on its way here"))?;
-        match self.state()? {
-            QpState::Init => {}
-            QpState::Reset => self.modify(&QpState::Init.into())?,
-            state => {
-                return Err(Error::new(
-                    libc::EISCONN,
-                    format!("the queue pair is in the state {state:?}; reset it to connect it again"),
-                ));
-            }
-        }
+        self.prepare_to_connect()?;
         let mtu = dispatch!(QueuePair, self.inner.get()?, |qp| qp.mtu_toward(peer))?;
         let steps = QpAttributes::connecting_to(peer, mtu, self.config().read_depth);
         steps.iter().try_for_each(|step| self.modify(step))
+    }
+
+    pub(super) fn prepare_to_connect(&self) -> Result<()> {
+        match self.state()? {
+            _ if self.config().qp_type == QpType::Ud => Ok(()),
+            QpState::Init => Ok(()),
+            QpState::Reset => self.modify(&QpState::Init.into()),
+            state => {
+                let message =
+                    format!("the queue pair is in the state {state:?}; reset it to connect it again");
+                Err(Error::new(libc::EISCONN, message))
+            }
+        }
     }
 
     /// Changes its state or attributes: all of them, or on failure none.

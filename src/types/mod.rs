@@ -37,6 +37,8 @@ mod connection;
 mod counters;
 mod info;
 mod request;
+#[doc(hidden)]
+pub mod transition;
 
 pub use address::{Address, Endpoint, Gid};
 pub use attributes::{Access, CqConfig, QpAttributes, QpConfig, QpState, QpType, SrqConfig, WindowType};

@@ -6,7 +6,8 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
-use adverb::QpState::{self, Error as Failed, Init, ReadyToReceive, ReadyToSend, Reset, SendQueueError};
+use adverb::QpState::{self, Error as Failed, Init, ReadyToReceive, ReadyToSend, Reset};
+use adverb::transition::Transition;
 use adverb::{Access, DeviceInfo, QpAttributes, QpType, Result};
 
 use super::qp::Qp;
@@ -17,33 +18,6 @@ use crate::latch::lock;
 
 /// PSNs and queue pair numbers have 24 bits. Programs pass random numbers, and the kernel masks them.
 const LOW_24_BITS: u32 = 0xff_ffff;
-
-/// The attributes that a change of state needs, and those that it also allows. `None` if it is none that verbs knows.
-fn attributes_of(qp_type: QpType, from: QpState, to: QpState) -> Option<(u32, u32)> {
-    let only = |applies: bool, mask: u32| if applies { mask } else { 0 };
-    let reliable = |mask| only(qp_type == QpType::Rc, mask);
-    let connected = |mask| only(qp_type != QpType::Ud, mask);
-    let key = if qp_type == QpType::Ud { IBV_QP_QKEY } else { IBV_QP_ACCESS_FLAGS };
-    let sending = IBV_QP_CUR_STATE | key | connected(IBV_QP_PATH_MIG_STATE) | reliable(IBV_QP_MIN_RNR_TIMER);
-    Some(match (from, to) {
-        (_, Reset | Failed) => (0, 0),
-        (Reset, Init) => (IBV_QP_PKEY_INDEX | IBV_QP_PORT | key, 0),
-        (Init, Init) => (0, IBV_QP_PKEY_INDEX | IBV_QP_PORT | key),
-        (Init, ReadyToReceive) => (
-            connected(IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN)
-                | reliable(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
-            IBV_QP_PKEY_INDEX | key,
-        ),
-        (ReadyToReceive, ReadyToSend) => (
-            IBV_QP_SQ_PSN
-                | reliable(IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC),
-            sending,
-        ),
-        (ReadyToSend, ReadyToSend) => (0, sending),
-        (SendQueueError, ReadyToSend) => (0, IBV_QP_CUR_STATE | key),
-        _ => return None,
-    })
-}
 
 fn names(mask: u32) -> String {
     const NAMES: &str = "STATE CUR_STATE EN_SQD_ASYNC_NOTIFY ACCESS_FLAGS PKEY_INDEX PORT QKEY AV PATH_MTU TIMEOUT \
@@ -79,7 +53,8 @@ fn check_change(qp_type: QpType, from: QpState, given: &ibv_qp_attr, mask: u32) 
     };
     let refuse = |why: String| Err(call::invalid(format!("going from {from:?} to {to:?} {why}")));
     // The library decides which changes are possible, and says why not.
-    let (needed, allowed) = attributes_of(qp_type, from, to).unwrap_or((0, u32::MAX));
+    let (needed, allowed) = Transition::between(qp_type, from, to)
+        .map_or((0, u32::MAX), |step| (step.needs.bits(), step.allows.bits()));
     match (needed & !mask, mask & !(needed | allowed | IBV_QP_STATE)) {
         (0, 0) if has(IBV_QP_CUR_STATE) && given.cur_qp_state != from as u32 => {
             refuse(format!("does not start from cur_qp_state {}", given.cur_qp_state))

@@ -1,4 +1,4 @@
-//! Which attributes `ibv_modify_qp` needs, and which it takes, for each change of state.
+//! The mask that `ibv_modify_qp` gets for a change of state.
 //!
 //! Callers name only what differs from a queue pair's configuration. The kernel wants exactly the set in its table.
 
@@ -6,33 +6,10 @@ use rdma_sys::ibv_qp_attr_mask as Mask;
 
 use crate::error::{Error, Result};
 use crate::types::QpState::{self, Init, ReadyToReceive, ReadyToSend, Reset};
+use crate::types::transition::Transition;
 use crate::types::{QpAttributes, QpType};
 
 const NONE: Mask = Mask(0);
-
-/// The attributes that entering `state` from the one before it sets.
-fn set_on_entering(qp_type: QpType, state: QpState) -> Mask {
-    let only = |wanted: bool, mask| if wanted { mask } else { NONE };
-    let (reliable, connected) = (qp_type == QpType::Rc, qp_type != QpType::Ud);
-    match state {
-        Init => {
-            Mask::IBV_QP_PKEY_INDEX
-                | Mask::IBV_QP_PORT
-                | if connected { Mask::IBV_QP_ACCESS_FLAGS } else { Mask::IBV_QP_QKEY }
-        }
-        ReadyToReceive => {
-            only(
-                connected,
-                Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN,
-            ) | only(reliable, Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER)
-        }
-        ReadyToSend => {
-            let retries = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
-            Mask::IBV_QP_SQ_PSN | only(reliable, retries | Mask::IBV_QP_MAX_QP_RD_ATOMIC)
-        }
-        _ => NONE,
-    }
-}
 
 fn named_by(changes: &QpAttributes) -> Mask {
     let fields = [
@@ -55,20 +32,15 @@ fn named_by(changes: &QpAttributes) -> Mask {
 
 /// The mask for going `from` a state `to` another. What `changes` names for a later state is left for then.
 pub fn mask(qp_type: QpType, from: QpState, to: QpState, changes: &QpAttributes) -> Result<Mask> {
-    let required = match (from, to) {
-        (_, Reset | QpState::Error) => return Ok(Mask::IBV_QP_STATE),
-        (Reset, Init) | (Init, ReadyToReceive) | (ReadyToReceive, ReadyToSend) => {
-            set_on_entering(qp_type, to)
-        }
-        (Init, Init) | (ReadyToSend | QpState::SendQueueError, ReadyToSend) => NONE,
-        _ => {
-            return Err(Error::invalid(format!(
-                "a queue pair cannot go from {from:?} to {to:?}: the order is Reset, Init, ReadyToReceive, ReadyToSend"
-            )));
-        }
-    };
-    let passed = [Init, ReadyToReceive, ReadyToSend].into_iter().filter(|&state| state as u32 <= from as u32);
-    let already_set = passed.fold(NONE, |all, state| all | set_on_entering(qp_type, state));
+    let needs = |from, to| Transition::between(qp_type, from, to).map(|step| Mask(step.needs.bits()));
+    let required = needs(from, to)?;
+    if matches!(to, Reset | QpState::Error) {
+        return Ok(Mask::IBV_QP_STATE);
+    }
+    let steps = [(Reset, Init), (Init, ReadyToReceive), (ReadyToReceive, ReadyToSend)];
+    let passed = steps.into_iter().filter(|&(_, state)| state as u32 <= from as u32);
+    let already_set =
+        passed.flat_map(|(before, state)| needs(before, state)).fold(NONE, |all, set| all | set);
     let again = named_by(changes) & already_set;
     let changeable = Mask::IBV_QP_ACCESS_FLAGS | Mask::IBV_QP_QKEY | Mask::IBV_QP_MIN_RNR_TIMER;
     if again & changeable != again {

@@ -53,36 +53,20 @@ impl Namespace {
 
     /// Two namespaces joined by a veth pair named `v0` at both ends, as 192.0.2.1 and .2, and 2001:db8::1 and ::2.
     pub fn pair(mtu: u32) -> Option<[Self; 2]> {
-        let pair = [Self::new()?, Self::new()?];
-        pair[0].sh(&format!(
-            "ip link add v0 mtu {mtu} type veth peer name v0 mtu {mtu} netns {}",
-            pair[1].path()
-        ));
-        for (host, namespace) in (1..).zip(&pair) {
-            namespace.sh(&format!("ip addr add 192.0.2.{host}/24 dev v0; ip link set v0 up"));
-            if mtu >= 1280 {
-                namespace.sh(&format!("ip addr add 2001:db8::{host}/64 dev v0 nodad"));
-            }
-        }
-        Some(pair)
+        Some(Self::lay("lay_pair", mtu, [Self::new()?, Self::new()?]))
     }
 
-    /// Two hosts, 192.0.2.1 and 198.51.100.1 on `v0`, and then the router between them, as in `tests/router.sh`.
+    /// Two hosts, 192.0.2.1 and 198.51.100.1 on `v0`, and then the router between them.
     pub fn routed(mtu: u32) -> Option<[Self; 3]> {
-        let [a, b, router] = [Self::new()?, Self::new()?, Self::new()?];
-        router.sh("echo 1 >/proc/sys/net/ipv4/ip_forward");
-        for (host, port, net) in [(&a, "to_a", "192.0.2"), (&b, "to_b", "198.51.100")] {
-            let there = router.path();
-            // With gso_max_segs 1 a batch is cut into packets before the router sees it.
-            host.sh(&format!(
-                "ip link add v0 mtu {mtu} gso_max_segs 1 type veth peer name {port} mtu {mtu} netns {there}"
-            ));
-            router.sh(&format!("ip addr add {net}.254/24 dev {port}; ip link set {port} up"));
-            host.sh(&format!(
-                "ip addr add {net}.1/24 dev v0; ip link set v0 up; ip route add default via {net}.254"
-            ));
-        }
-        Some([a, b, router])
+        Some(Self::lay("lay_routed", mtu, [Self::new()?, Self::new()?, Self::new()?]))
+    }
+
+    /// Calls a function of `tests/rig.sh`.
+    fn lay<const N: usize>(function: &str, mtu: u32, namespaces: [Self; N]) -> [Self; N] {
+        let paths = namespaces.each_ref().map(Self::path).join(" ");
+        let script = format!("{}\n{function} {mtu} {paths}", include_str!("../../rig.sh"));
+        assert!(Command::new("bash").args(["-ec", &script]).status().unwrap().success(), "{function} failed");
+        namespaces
     }
 
     /// Has the packets that this router forwards meet an nftables rule. Returns false, as a skip, without nft.
