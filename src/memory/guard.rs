@@ -10,8 +10,8 @@ use core::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, compiler_fence};
 use super::access::Fault;
 
 /// The rest of a region stays usable, since a registration cache may put several buffers under one key. With more
-/// holes than this the nearest grows to take in the new one.
-const MAX_HOLES: usize = 8;
+/// holes than this the nearest grows to take in the new one. Each costs every region 16 bytes.
+const MAX_HOLES: usize = 4;
 
 const PAUSED: u8 = 1;
 #[cfg(feature = "std")]

@@ -4,13 +4,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::backend::{self, dispatch};
-use super::{CompletionQueue, ProtectionDomain, check_cq_depth, choice, ring_bytes};
+use super::{CompletionQueue, ProtectionDomain, check_cq_depth, choice};
 use crate::device::{closing, soft_cm};
 use crate::error::Result;
 use crate::fork::Local;
 use crate::memory::headroom;
 use crate::options::DeviceName;
-use crate::types::{Counters, CqConfig, DeviceInfo, Event};
+use crate::types::{Completion, Counters, CqConfig, DeviceInfo, Event};
 
 /// What opening maps at most: tables, buffers and the threads' stacks.
 const DEVICE_BYTES: usize = 12 << 20;
@@ -52,7 +52,7 @@ impl Device {
     /// Creates a completion queue.
     pub fn create_cq(&self, config: &CqConfig) -> Result<CompletionQueue> {
         check_cq_depth(config.depth, &self.info().limits)?;
-        headroom::check(ring_bytes(config.depth, 0))?;
+        headroom::check(config.depth.next_power_of_two() as usize * size_of::<Completion>())?;
         Ok(CompletionQueue::new(dispatch!(Device, self.0.get()?, |device| device.create_cq(config)?.into())))
     }
 

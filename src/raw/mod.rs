@@ -51,7 +51,7 @@ fn check_cq_depth(depth: u32, limits: &crate::types::Limits) -> Result<()> {
     within("the completion queue's depth", depth, "max_cq_depth", limits.max_cq_depth)
 }
 
-/// At least what a queue takes whose slots each have `extra` bytes of lists or inline data.
+/// At least what a work queue takes whose slots each have `extra` bytes of lists or inline data.
 fn ring_bytes(depth: u32, extra: u32) -> usize {
     const SLOT: usize = 128;
     depth.next_power_of_two() as usize * (SLOT + extra as usize)
