@@ -80,6 +80,10 @@ impl Lanes {
                     socket.connect(batch.route.peer)?;
                     *connected_to = batch.route.peer;
                 }
+                // With a control message for it, the kernel would look the route up for every datagram.
+                if socket.traffic_class() != batch.traffic_class {
+                    socket.set_traffic_class(batch.traffic_class)?;
+                }
                 (&*socket, None)
             }
             None => (shared, Some(batch.route.peer)),

@@ -65,15 +65,15 @@ impl AsFd for Socket {
 
 impl Socket {
     pub fn new(inner: UdpSocket, traffic_class: u8) -> io::Result<Self> {
-        let socket = Self {
+        let mut socket = Self {
             local: inner.local_addr()?,
             destination: Default::default(),
             may_have_errors: false.into(),
             inner: CloseOnFork::new(inner),
             traffic_class,
         };
-        let (level, class) = socket.traffic_class_option();
-        socket.set(level, class, traffic_class.into())?;
+        socket.set_traffic_class(traffic_class)?;
+        let (level, _) = socket.traffic_class_option();
         if socket.local.is_ipv4() {
             // Don't Fragment on an unconnected socket makes the kernel send IP ID 0, which the ICRC relies on.
             socket.set(level, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
@@ -111,6 +111,11 @@ impl Socket {
 
     pub fn traffic_class(&self) -> u8 {
         self.traffic_class
+    }
+
+    pub fn set_traffic_class(&mut self, traffic_class: u8) -> io::Result<()> {
+        let (level, name) = self.traffic_class_option();
+        self.set(level, name, traffic_class.into()).map(|()| self.traffic_class = traffic_class)
     }
 
     pub fn connect(&self, to: SocketAddr) -> io::Result<()> {
