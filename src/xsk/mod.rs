@@ -45,6 +45,7 @@ mod types;
 
 pub use envelope::Envelope;
 pub(crate) use envelope::Headers;
+pub(crate) use queue::RECEIVE_ROOM;
 pub(crate) use router::{Hop, Router, Via};
 pub use socket::{Poller, Socket};
 pub use types::{Config, Frame, Info, Mode, Statistics, Timestamps, now};

@@ -17,6 +17,7 @@ mod reporter;
 mod shared;
 mod shared_receive_queue;
 mod shortcuts;
+mod starvation;
 mod steering;
 mod watchdog;
 

@@ -15,6 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::driver::Driver;
 use super::linger::Linger;
 use super::reporter::Reporter;
+use super::starvation::Starvation;
 use super::watchdog::Watchdog;
 use crate::clock;
 use crate::error::{Error, Result};
@@ -28,6 +29,8 @@ use crate::time::Interval;
 /// within this many ticks of standing back, it stays twice as long, up to the longest stay.
 const RELAPSE_TICKS: u64 = 4;
 const LONGEST_STAY_TICKS: u64 = 128;
+/// A starved program is waited for this long: a scheduler's round of some dozen processes.
+const LONGEST_STARVATION: u64 = 32_000_000;
 const NEVER: u64 = u64::MAX;
 /// A program that arms a queue polls it once more, and then sleeps. One that still polls after this long does not:
 /// UCX keeps a queue armed for its own thread while the main one spins.
@@ -136,9 +139,10 @@ impl StandIn {
         let wakeups = self.control.wakeups();
         started();
         let (mut stay_ticks, mut linger) = (1, Linger::default());
+        let mut starvation = Starvation::default();
         while !self.must_stop() {
-            self.serve(stay_ticks * self.tick, &wakeups, &mut linger);
-            let ticks = self.stand_back();
+            self.serve(stay_ticks * self.tick, &wakeups, &mut linger, &mut starvation);
+            let ticks = self.stand_back(&mut starvation);
             stay_ticks = if ticks <= RELAPSE_TICKS { (2 * stay_ticks).min(LONGEST_STAY_TICKS) } else { 1 };
         }
     }
@@ -152,28 +156,37 @@ impl StandIn {
             && self.watchdog.polled_at() < self.orders.armed_at.load(Ordering::SeqCst) + LAST_POLLS
     }
 
+    fn starved_for(&self, starvation: &mut Starvation, now: u64) -> Option<u64> {
+        (now < self.watchdog.polled_at() + LONGEST_STARVATION).then(|| starvation.look(now))?
+    }
+
     /// Does nothing for as long as the program polls in every tick, and returns how many ticks that was.
-    fn stand_back(&self) -> u64 {
+    fn stand_back(&self, starvation: &mut Starvation) -> u64 {
         self.driver.set_watch(Watch::Clock);
         let start = clock::now();
         while !self.must_stop() && !self.has_sleepers() {
-            let polled_at = self.watchdog.polled_at();
-            if clock::now() >= polled_at + self.tick {
+            let (polled_at, now) = (self.watchdog.polled_at(), clock::now());
+            if now < polled_at + self.tick {
+                self.watchdog.wind(polled_at, self.tick);
+            } else if let Some(ticks) = self.starved_for(starvation, now) {
+                self.watchdog.wind(now, ticks * self.tick);
+            } else {
                 break;
             }
-            self.watchdog.wind(polled_at, self.tick);
             self.sleep(NEVER, &[self.watchdog.as_fd()]);
         }
         (clock::now() - start) / self.tick
     }
 
     /// Runs the engine until the program turns out to be polling. That is looked at once every `stay`.
-    fn serve(&self, stay: u64, wakeups: &[BorrowedFd<'_>], linger: &mut Linger) {
+    fn serve(&self, stay: u64, wakeups: &[BorrowedFd<'_>], linger: &mut Linger, starvation: &mut Starvation) {
         let mut now = clock::now();
         let (mut review_at, mut busy_at, mut report_at) = (now + stay, now, now + REPORT_INTERVAL);
         while !self.must_stop() {
             if now >= review_at {
-                if now < self.watchdog.polled_at() + self.tick && !self.has_sleepers() {
+                let is_polling = now < self.watchdog.polled_at() + self.tick
+                    || self.starved_for(starvation, now).is_some();
+                if is_polling && !self.has_sleepers() {
                     return;
                 }
                 review_at = now + stay;

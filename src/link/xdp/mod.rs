@@ -27,13 +27,15 @@ use crate::net::{self, LocalAddress};
 use crate::options::Options;
 use crate::types::{Counters, DeviceKind};
 use crate::wire::{self, ROCE_PORT, ip, ports};
-use crate::xsk::{Config, Router, Socket, Via};
+use crate::xsk::{Config, RECEIVE_ROOM, Router, Socket, Via};
 
 /// Frames for each `receive`: few enough that their ACK keeps the sender going.
 const BURST: usize = 64;
 /// The next hop of a route to this very device. No MAC address has these upper bits.
 const OURSELVES: NextHop = NextHop(u64::MAX);
 const MAX_PACKET: usize = wire::MAX_HEADERS_LEN + 4096 + wire::ICRC_LEN;
+/// A driver keeps 320 bytes of a buffer for `skb_shared_info`. Frames that need a second buffer move a third less.
+const WHOLE_FRAME: usize = RECEIVE_ROOM - 320;
 
 pub struct Xdp {
     socket: Socket,
@@ -73,8 +75,8 @@ pub fn open(target: &str, options: &mut Options) -> Result<Opened<Xdp>> {
     let framing = Framing::new(socket.router().envelope([0; 6], local, local));
     let mtu =
         net::path_mtu((info.max_frame - framing.link_header_len()) as u32, address.ip, &address.interface)?;
-    let datagram =
-        (info.max_frame - framing.link_header_len() - ip::headers_len(address.ip)).min(MAX_PACKET) as u16;
+    let frame = info.max_frame.min(WHOLE_FRAME);
+    let datagram = (frame - framing.link_header_len() - ip::headers_len(address.ip)) as u16;
     let is_first = LocalAddress::find(&address.interface).is_ok_and(|first| first == address);
     let properties = Properties {
         kind: DeviceKind::Xdp,

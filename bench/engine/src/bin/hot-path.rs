@@ -9,7 +9,10 @@ const BATCH: usize = 32;
 
 /// Sends `batch` messages of 64 bytes one by one, and takes them in.
 fn carry(from: &mut Side, to: &mut Side, batch: usize, out: &mut [Completion]) -> Result<()> {
-    to.qps[0].post_recv(&[Receive::new(&to.region); BATCH][..batch])?;
+    match batch {
+        1 => to.qps[0].post_recv(&[Receive::new(&to.region)])?,
+        _ => to.qps[0].post_recv(&[Receive::new(&to.region); BATCH][..batch])?,
+    }
     for _ in 0..batch {
         from.qps[0].post_send(&[Request::send(Source::inline(&[0; 64]))])?;
     }
