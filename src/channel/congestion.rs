@@ -23,6 +23,10 @@ const LEAST_QUEUE: Interval = Interval::micros(60);
 const LEAST_TARGET: Interval = Interval::micros(100);
 /// Rounds with the smallest window after which a queue that has not shrunk is someone else's.
 const YIELDING_ROUNDS: u8 = 8;
+/// It is someone else's too if it rises this often meanwhile. Other channels that join make it rise a few times.
+const RISES: u8 = 16;
+/// Rounds of competing before the queue is tested again, which takes about twenty. One with no queue counts for 32.
+const COMPETING_ROUNDS: u16 = 256;
 /// Rounds of slow growth after congestion that showed no queue: a marking switch, a shallow buffer or a policer.
 const WARY_ROUNDS: u8 = 32;
 /// Losing more than one datagram in this many is congestion, queue or no queue.
@@ -41,7 +45,11 @@ enum Phase {
         before: u32,
         peak: Interval,
     },
-    Competing,
+    /// Someone else keeps the queue. Until the first loss this side grows as a new TCP flow would, to find its share.
+    Competing {
+        is_new: bool,
+        rounds_left: u16,
+    },
 }
 
 #[derive(Debug)]
@@ -56,6 +64,9 @@ pub struct Congestion {
     round_least: Option<Interval>,
     /// What the last round showed.
     queue: Interval,
+    /// The longest queue since it last fell, and how often it has risen while this side had the smallest window.
+    level: Interval,
+    rises: u8,
     /// The window held the sender back in this round.
     is_limiting: bool,
     /// Signs of congestion from before this datagram have been answered.
@@ -76,10 +87,11 @@ impl Congestion {
             round_end: 0,
             round_least: None,
             queue: Interval::ZERO,
+            level: Interval::ZERO,
+            rises: 0,
             is_limiting: false,
             recovery_end: 0,
             forgiven: 0,
-
             wary_rounds: 0,
             judged: 0,
             lost: 0,
@@ -135,13 +147,25 @@ impl Congestion {
         self.wary_rounds = self.wary_rounds.saturating_sub(1);
         let floor = SMALLEST_DRAINED * self.datagram;
         let is_spent = self.window <= floor;
+        let has_risen = self.queue > self.level * 65 / 64;
+        if has_risen || self.queue < self.level * 7 / 8 {
+            self.level = self.queue;
+        }
+        self.rises = if self.queue <= target {
+            0
+        } else {
+            (self.rises + u8::from(has_risen && self.window == floor)).min(RISES)
+        };
         self.phase = match self.phase {
             Phase::SlowStart if is_empty => return,
-            Phase::Competing if !is_empty => Phase::Competing,
+            Phase::Competing { is_new, rounds_left: rounds_left @ 1.. } => Phase::Competing {
+                is_new,
+                rounds_left: rounds_left.saturating_sub(if is_empty { 32 } else { 1 }),
+            },
             _ if self.queue <= target => Phase::Steady,
-            Phase::Yielding { rounds: YIELDING_ROUNDS, before, .. } => {
-                self.window = self.window.max(before);
-                Phase::Competing
+            Phase::Yielding { rounds, before, .. } if rounds == YIELDING_ROUNDS || self.rises == RISES => {
+                (self.window, self.rises) = (self.window.max(before), 0);
+                Phase::Competing { is_new: true, rounds_left: COMPETING_ROUNDS }
             }
             Phase::Yielding { rounds, before, peak } => {
                 let rounds = if is_spent && self.queue > peak * 15 / 16 { rounds + 1 } else { 0 };
@@ -155,7 +179,15 @@ impl Congestion {
             self.window = (fitting as u32).max(self.window / 4 * 3).max(floor);
         } else if is_recovered {
             // With its gentler cut, half a datagram a round takes what Reno does (RFC 9438, section 4.3).
-            let share = if is_empty && self.wary_rounds == 0 { self.window / 8 } else { 0 };
+            let share = match self.phase {
+                Phase::Competing { is_new: true, .. } => self.window / 2,
+                // CUBIC grows with time and not with rounds, and so outgrows Reno behind a long queue.
+                Phase::Competing { .. } => {
+                    self.datagram * (1 + ((least + self.queue).as_micros() / 16_000).min(7) as u32)
+                }
+                _ if is_empty && self.wary_rounds == 0 => self.window / 8,
+                _ => 0,
+            };
             self.window = self.window.saturating_add(share.max(self.datagram / 2));
         }
     }
@@ -194,6 +226,7 @@ impl Congestion {
             Phase::Yielding { rounds, before, peak } => {
                 Phase::Yielding { rounds, before: shrunk(before), peak }
             }
+            Phase::Competing { rounds_left, .. } => Phase::Competing { is_new: false, rounds_left },
             phase => phase,
         };
         true

@@ -8,4 +8,5 @@ mod node;
 mod paths;
 mod peers;
 mod plot;
+mod sharing;
 mod snapshot;
