@@ -63,7 +63,8 @@ impl Bottleneck {
     }
 
     fn run_tcp(&mut self, until: u64) {
-        while let Some((now, sent_at, is_lost)) = self.tcp.flight.pop_front_if(|news| news.0 <= until) {
+        while let Some(&(now, sent_at, is_lost)) = self.tcp.flight.front().filter(|news| news.0 <= until) {
+            self.tcp.flight.pop_front();
             self.tcp.on_news(now, sent_at, is_lost);
             while (self.tcp.flight.len() as f64) < self.tcp.window {
                 let is_lost = self.enqueue(1, SEGMENT, now).is_none();
