@@ -58,6 +58,11 @@ impl AckPolicy {
     }
 
     #[inline]
+    pub fn awaits_reply(&self) -> bool {
+        self.reply_by.is_some()
+    }
+
+    #[inline]
     pub fn on_post(&mut self, now: Instant) {
         match self.reply_by.take() {
             Some(reply_by) if now > reply_by && self.replies >= self.needed + LATE_REPLY => {

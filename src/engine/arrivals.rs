@@ -1,6 +1,6 @@
 //! Bringing RoCEv2 packets and a channel's frames to their queue pairs.
 
-use core::mem::take;
+use core::mem::{replace, take};
 use core::net::SocketAddr;
 
 use super::context::{Context, Incoming};
@@ -14,7 +14,7 @@ use crate::memory::Span;
 use crate::time::Instant;
 use crate::transport::Arrival;
 use crate::types::QpState;
-use crate::wire::channel::{Frame, HELLO_LEN, Header, Hello, Stamp};
+use crate::wire::channel::{Frame, HELLO_LEN, Header, Hello, SEND_ONLY, Stamp};
 use crate::wire::ip::ECN_MASK;
 use crate::wire::{BTH_LEN, Headers, MAX_HEADERS_LEN, Opcode, ROCE_PORT};
 
@@ -127,7 +127,9 @@ impl Scheduler {
                         let is_ours = |pair: &Pair| {
                             pair.membership.as_ref().is_some_and(|membership| membership.peer == key)
                         };
-                        if !self.on_frame(origin, &headers, stamp, payload, is_ours, now) {
+                        let is_taken = headers.bth.opcode.code() == SEND_ONLY
+                            && self.on_plain_frame(origin, &headers, stamp, payload, is_ours, now);
+                        if !is_taken && !self.on_frame(origin, &headers, stamp, payload, is_ours, now) {
                             self.channels.bounce(headers.bth.dest_qp);
                         }
                     }
@@ -153,6 +155,40 @@ impl Scheduler {
         frames
     }
 
+    /// The short way for a frame that is a whole SEND. Returns false if it is for [`Self::on_frame`] after all.
+    #[inline(always)]
+    pub(super) fn on_plain_frame(
+        &mut self,
+        origin: &Origin,
+        headers: &Headers,
+        stamp: Stamp,
+        payload: impl Bytes,
+        is_connected_there: impl FnOnce(&Pair) -> bool,
+        now: Instant,
+    ) -> bool {
+        let (qpn, index) = (headers.bth.dest_qp, numbering::index_of(headers.bth.dest_qp));
+        let pair = self.pairs[index as usize].as_deref_mut();
+        let Some(pair) = pair.filter(|pair| pair.takes_frames(qpn, stamp) && is_connected_there(pair)) else {
+            return false;
+        };
+        let payload_len = payload.length() as u32;
+        let arrival =
+            Arrival { headers, payload_len, packets: stamp.packets_in(payload_len), congested: false };
+        let io = Incoming { payload, origin, local: &self.settings.local, packet_len: 0 };
+        let mut host = Context { ends: &mut pair.ends, resources: &mut self.resources, io };
+        if !pair.transport.receive_plain(&mut host, arrival, now) {
+            return false;
+        }
+        self.timers.fire_by(index, pair.transport.ack_deadline(), now);
+        if !replace(&mut pair.listed.owing, true) {
+            self.owing.push(index);
+        }
+        if !pair.transport.has_reported_receives() && !replace(&mut pair.listed.stalled, true) {
+            self.stalled.push_back(index);
+        }
+        true
+    }
+
     /// Returns false if it is a request that its queue pair does not take, which the peer must be told.
     #[inline(always)]
     pub(super) fn on_frame(
@@ -168,11 +204,8 @@ impl Scheduler {
         if self.receiving != Some(index) {
             self.end_burst(now);
         }
-        let pair = self.pairs[index as usize].as_deref_mut().filter(|pair| {
-            let transport = &pair.transport;
-            pair.ends.qpn == qpn && transport.is_framed() && stamp.is_from(transport.parameters().remote_qpn)
-        });
-        let Some(pair) = pair.filter(|pair| is_connected_there(pair)) else {
+        let pair = self.pairs[index as usize].as_deref_mut();
+        let Some(pair) = pair.filter(|pair| pair.takes_frames(qpn, stamp) && is_connected_there(pair)) else {
             self.counters.dropped_unknown_qp += 1;
             return headers.bth.opcode.is_response();
         };

@@ -18,10 +18,19 @@ const BATCH_WEIGHT: u32 = 64 * 1024;
 /// A request weighs its bytes and this, so that no more than 32 wait.
 const REQUEST_WEIGHT: u32 = 2048;
 
-/// Small messages may fill a send queue before they fill a batch. They go when they are this share of it, so that
-/// the peer works on some while the program posts the next.
+/// Small messages may fill a send queue before they fill a batch. Once they are this share of it they go with the next
+/// that is signalled, so that its completion is on its way while the program posts the rest.
 const QUEUE_SHARE: u32 = 3;
 const FEWEST_IN_SHARE: u32 = 32;
+
+/// What one call has added to a send queue.
+#[derive(Clone, Copy, Default)]
+pub struct Post {
+    pub requests: u32,
+    pub bytes: u32,
+    /// One of them is.
+    pub is_signaled: bool,
+}
 
 /// What to do about a post.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,9 +51,10 @@ pub struct PostHistory {
 }
 
 impl PostHistory {
-    /// Books `requests` new ones, with `bytes` in all. `backlog` tells how many their send queue of `depth` holds.
+    /// Books a post. `backlog` tells how many requests its send queue of `depth` holds.
     #[inline]
-    pub fn on_post(&self, requests: u32, bytes: u32, depth: u32, backlog: impl FnOnce() -> u32) -> Posting {
+    pub fn on_post(&self, post: Post, depth: u32, backlog: impl FnOnce() -> u32) -> Posting {
+        let Post { requests, bytes, is_signaled } = post;
         let earlier = self.posts.load(Relaxed);
         let posts = earlier.saturating_add(requests);
         self.posts.store(posts, Relaxed);
@@ -53,7 +63,7 @@ impl PostHistory {
             false => earlier < EAGER_POSTS,
         };
         let unsent = posts.wrapping_sub(self.sent.load(Relaxed));
-        if is_eager || unsent >= (depth / QUEUE_SHARE).max(FEWEST_IN_SHARE) {
+        if is_eager || is_signaled && unsent >= (depth / QUEUE_SHARE).max(FEWEST_IN_SHARE) {
             self.sent.store(posts, Relaxed);
             self.waiting_weight.store(0, Relaxed);
             return Posting::Send(Flush::All);

@@ -3,8 +3,8 @@
 use core::net::SocketAddr;
 
 use super::lists::{Bytes, List, Payload};
-use super::pair::{Path, QueueEnds, ReceiveSource};
-use super::resources::Resources;
+use super::pair::{Path, QueueEnds};
+use super::resources::{Receives, Resources};
 use super::slots::{PostedSend, SGE_LEN, read_list};
 use crate::channel::{Pool, Sender};
 use crate::link::{Link, Origin};
@@ -17,6 +17,7 @@ use crate::wire::{GRH_LEN, Headers, Opcode, Reth, ip};
 
 /// Of the next receive. Past a page, the processor has seen that the copy goes on.
 const WARM_BYTES: usize = 4096;
+const BTH_DEST_QP: core::ops::Range<usize> = 5..8;
 /// DSCP 48, as NICs use, so that a notification does not queue behind the congestion that it reports.
 const CNP_TRAFFIC_CLASS: u8 = 48 << 2 | ip::ECN_CAPABLE;
 
@@ -61,6 +62,12 @@ impl<Io> Queues for Context<'_, Io> {
     }
 
     #[inline(always)]
+    fn last_work(&mut self, index: u32) -> Option<Work> {
+        let sends = &mut self.ends.sends;
+        (index.wrapping_sub(sends.head()).wrapping_add(1) == sends.available()).then(|| self.work(index))?
+    }
+
+    #[inline(always)]
     fn retire_work(&mut self, completion: Option<&Completion>) -> bool {
         let Some(completion) = completion else { return self.ends.pop_send() };
         // The slot is freed first, since a program that sees the completion may post at once.
@@ -71,10 +78,7 @@ impl<Io> Queues for Context<'_, Io> {
 
     #[inline(always)]
     fn take_receive(&mut self) -> Option<Receive> {
-        let queue = match &mut self.ends.receives {
-            ReceiveSource::Own(queue) => queue,
-            ReceiveSource::Shared(key) => &mut self.resources.receive_queues[*key],
-        };
+        let queue = self.ends.receives.queue(&mut self.resources.receive_queues);
         let (&posted, tail) = queue.ring.get(queue.ring.head())?;
         let taken = &mut self.ends.taken;
         match (taken.tail.as_chunks_mut::<SGE_LEN>().0, tail.as_chunks().0) {
@@ -83,10 +87,7 @@ impl<Io> Queues for Context<'_, Io> {
         }
         (taken.sge_count, taken.domain) = (posted.sge_count, queue.domain);
         queue.ring.pop();
-        if queue.limit != 0 && queue.ring.available() < queue.limit {
-            queue.limit = 0;
-            self.resources.events.push(Event { kind: EventKind::SRQ_LIMIT, qpn: 0, context: queue.context });
-        }
+        queue.check_limit(&mut self.resources.events);
         Some(posted.receive)
     }
 
@@ -120,21 +121,6 @@ impl<Io> Context<'_, Io> {
             key: range.rkey,
             address: range.address,
             length: range.length,
-        }
-    }
-
-    /// Programs post thousands of receives and go round them, so the next one is seldom in any cache.
-    #[inline(always)]
-    fn warm_next_receive(&mut self, length: usize) {
-        let queue = match &mut self.ends.receives {
-            ReceiveSource::Own(queue) => queue,
-            ReceiveSource::Shared(key) => &mut self.resources.receive_queues[*key],
-        };
-        if let Some(next) = queue.ring.get(queue.ring.head()).and_then(|(_, tail)| read_list(tail, 1).next())
-        {
-            for line in 0..=length.min(WARM_BYTES).div_ceil(64) {
-                prefetch((next.address as usize).wrapping_add(64 * line), true);
-            }
         }
     }
 
@@ -177,10 +163,29 @@ impl<B: Bytes> Inbound for Context<'_, Incoming<'_, B>> {
     }
 
     #[inline(always)]
+    fn fill_next_receive(&mut self) -> Option<Receive> {
+        let Resources { regions, receive_queues, events, .. } = &mut *self.resources;
+        let (queue, payload) = (self.ends.receives.queue(receive_queues), self.io.payload);
+        let domain = queue.domain;
+        let receive = queue.ring.pop_with(
+            #[inline(always)]
+            |posted, tail| {
+                let entry = List { tail, count: posted.sge_count, domain }.only_entry();
+                let entry = entry.filter(|entry| payload.length() <= entry.length as usize)?;
+                payload.copy_into(regions.writable(entry, Access::LOCAL_WRITE)?).ok()?;
+                Some(posted.receive)
+            },
+        )?;
+        queue.check_limit(events);
+        warm_next(queue, payload.length());
+        Some(receive)
+    }
+
+    #[inline(always)]
     fn store_payload(&mut self, sink: Sink) -> Result<(), Denied> {
         let outcome = self.store(sink, self.io.payload);
         if matches!(sink, Sink::Receive { offset: 0 }) {
-            self.warm_next_receive(self.io.payload.length());
+            warm_next(self.ends.receives.queue(&mut self.resources.receive_queues), self.io.payload.length());
         }
         outcome
     }
@@ -208,6 +213,16 @@ impl<B: Bytes> Inbound for Context<'_, Incoming<'_, B>> {
     ) -> Result<u64, Denied> {
         let target = self.resources.regions.writable(self.reach(range), access);
         target.ok_or(Denied)?.update_word(update).map_err(|Fault| Denied)
+    }
+}
+
+/// Programs post thousands of receives and go round them, so the next one is seldom in any cache.
+#[inline(always)]
+fn warm_next(queue: &mut Receives, length: usize) {
+    if let Some(next) = queue.ring.get(queue.ring.head()).and_then(|(_, tail)| read_list(tail, 1).next()) {
+        for line in 0..=length.min(WARM_BYTES).div_ceil(64) {
+            prefetch((next.address as usize).wrapping_add(64 * line), true);
+        }
     }
 }
 
@@ -328,7 +343,7 @@ impl<L: Link> Outbound for Context<'_, Ring<'_, L>> {
                 let headers_len = Frame::Packets(*headers, payload.len()).write(frame);
                 stamp.write(headers, frame);
                 if payload.len() > 0 && payload.copy_to(regions, 0, &mut frame[headers_len..]).is_err() {
-                    spoil_frame(*headers, payload.len(), frame);
+                    spoil_frame(frame, headers_len);
                     outcome = Err(Unsent::Denied);
                 }
             },
@@ -341,8 +356,7 @@ impl<L: Link> Outbound for Context<'_, Ring<'_, L>> {
 
 /// A ring cannot take a frame back, so it goes to queue pair 0, which does not exist.
 #[cold]
-fn spoil_frame(mut headers: Headers, payload_len: usize, frame: &mut [u8]) {
-    headers.bth.dest_qp = 0;
-    frame.fill(0);
-    Frame::Packets(headers, payload_len).write(frame);
+fn spoil_frame(frame: &mut [u8], headers_len: usize) {
+    frame[BTH_DEST_QP].fill(0);
+    frame[headers_len..].fill(0);
 }

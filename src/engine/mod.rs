@@ -12,6 +12,7 @@ mod batching;
 mod context;
 mod credit;
 mod framing;
+mod glances;
 mod groups;
 mod lifecycle;
 mod line;
@@ -32,7 +33,8 @@ use core::net::SocketAddr;
 
 use acks::AckPolicy;
 pub use acks::Acks;
-pub use batching::{PostHistory, Posting};
+pub use batching::{Post, PostHistory, Posting};
+use glances::Glances;
 pub use management::Notice;
 pub use pair::{Path, QueueEnds, ReceiveSource};
 pub use resources::{Arming, Completions, Notify, Receives, Resources};
@@ -87,12 +89,13 @@ pub struct Engine<L, H> {
     pub scheduler: Scheduler,
     host: H,
     acks: AckPolicy,
+    glances: Glances,
     /// The link holds packets that it has not transmitted.
     unflushed: bool,
     /// The last transmission left anything at all for the next.
     has_leftovers: bool,
     busy_rounds: u32,
-    /// When the last round ran.
+    /// The clock's last reading.
     pub ran_at: Instant,
 }
 
@@ -100,11 +103,42 @@ impl<L: Link, H: Host> Engine<L, H> {
     pub fn new(link: L, mut host: H, settings: Settings, resources: Resources) -> Self {
         let scheduler = Scheduler::new(settings, resources, [host.random(), host.random()]);
         let (acks, ran_at) = (AckPolicy::new(settings.reply_time), Instant::ZERO);
-        Self { link, scheduler, host, acks, unflushed: false, has_leftovers: false, busy_rounds: 0, ran_at }
+        Self {
+            link,
+            scheduler,
+            host,
+            acks,
+            glances: Glances::new(settings.reply_time),
+            unflushed: false,
+            has_leftovers: false,
+            busy_rounds: 0,
+            ran_at,
+        }
+    }
+
+    /// Sends what has just been posted to the queue pair at `index`, and to those in `ready`.
+    #[inline(always)]
+    pub fn post(&mut self, ready: &ReadySet, index: u32, flush: Flush) {
+        if self.has_leftovers
+            || !ready.is_empty()
+            || !self.scheduler.send_lone(index, &mut self.link, self.ran_at)
+        {
+            return self.send(ready, Some(index), flush);
+        }
+        self.link.flush();
+        // The peer has the message by now, so the rest delays nothing.
+        if self.scheduler.owes_acks() || self.acks.awaits_reply() {
+            self.ran_at = self.host.now();
+            self.acks.on_post(self.ran_at);
+            self.scheduler.release_acks(false);
+            if self.scheduler.has_work() {
+                self.transmit(flush, self.ran_at);
+            }
+        }
     }
 
     /// Gives a turn to each queue pair that was posted to: those in `ready`, and the one at `index`.
-    #[inline]
+    #[inline(never)]
     pub fn send(&mut self, ready: &ReadySet, index: Option<u32>, flush: Flush) {
         let mut posted = index.inspect(|&index| self.scheduler.activate(index)).is_some();
         ready.drain(|index| {
@@ -112,12 +146,12 @@ impl<L: Link, H: Host> Engine<L, H> {
             posted = true;
         });
         if posted || self.has_leftovers {
-            let now = self.host.now();
+            self.ran_at = self.host.now();
             if posted {
-                self.acks.on_post(now);
+                self.acks.on_post(self.ran_at);
                 self.scheduler.release_acks(false);
             }
-            self.transmit(flush, now);
+            self.transmit(flush, self.ran_at);
         }
     }
 
@@ -137,12 +171,24 @@ impl<L: Link, H: Host> Engine<L, H> {
     }
 
     /// Sends, takes in one burst and fires timers. Returns whether anything had arrived.
-    #[inline]
+    #[inline(always)]
     pub fn run(&mut self, ready: &ReadySet, acks: Acks) -> bool {
         if self.has_leftovers || !ready.is_empty() {
             self.send(ready, None, Flush::All);
+        } else if acks == Acks::MayWait
+            && self.glances.take()
+            && let Some(has_arrived) = self.link.peek()
+        {
+            return (has_arrived || self.scheduler.has_stalled()) && self.receive(acks, self.ran_at);
         }
-        let (scheduler, now) = (&mut self.scheduler, self.host.now());
+        self.ran_at = self.host.now();
+        self.glances.on_reading(self.ran_at);
+        self.receive(acks, self.ran_at)
+    }
+
+    #[inline(never)]
+    fn receive(&mut self, acks: Acks, now: Instant) -> bool {
+        let scheduler = &mut self.scheduler;
         let mut packets = 0;
         let received = self.link.receive(
             #[inline(always)]
@@ -162,7 +208,6 @@ impl<L: Link, H: Host> Engine<L, H> {
                 Arrived::Refused(start) => scheduler.on_refused(origin, start, now),
             },
         );
-        self.ran_at = now;
         if received || scheduler.is_due(now) {
             self.follow_up(received, packets, acks, now);
         } else {
@@ -172,6 +217,7 @@ impl<L: Link, H: Host> Engine<L, H> {
     }
 
     /// Fires timers, and sends what they and a burst of `packets` call for.
+    #[inline(always)]
     fn follow_up(&mut self, received: bool, packets: u32, acks: Acks, now: Instant) {
         let scheduler = &mut self.scheduler;
         scheduler.end_burst(now);
@@ -188,7 +234,8 @@ impl<L: Link, H: Host> Engine<L, H> {
             }
         }
         if scheduler.has_work() || !scheduler.ring_backlog.is_empty() {
-            self.transmit(Flush::All, self.host.now());
+            self.ran_at = self.host.now();
+            self.transmit(Flush::All, self.ran_at);
         } else {
             scheduler.resources.publish();
         }

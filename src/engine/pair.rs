@@ -6,6 +6,8 @@ use alloc::vec;
 use core::net::{IpAddr, Ipv4Addr, SocketAddr};
 use core::sync::atomic::AtomicU8;
 
+use slab::Slab;
+
 use super::credit::Share;
 use super::resources::Receives;
 use super::slots::{PostedSend, SGE_LEN};
@@ -14,6 +16,7 @@ use crate::queue::Consumer;
 use crate::time::Instant;
 use crate::transport;
 use crate::types::Address;
+use crate::wire::channel::Stamp;
 
 /// Where packets go, and in which class.
 #[derive(Clone, Copy)]
@@ -43,6 +46,16 @@ impl Path {
 pub enum ReceiveSource {
     Own(Receives),
     Shared(usize),
+}
+
+impl ReceiveSource {
+    #[inline(always)]
+    pub(super) fn queue<'a>(&'a mut self, shared: &'a mut Slab<Receives>) -> &'a mut Receives {
+        match self {
+            Self::Own(queue) => queue,
+            Self::Shared(key) => &mut shared[*key],
+        }
+    }
 }
 
 /// The list of the receive that is being filled. It is copied out, because a shared ring moves on meanwhile.
@@ -159,4 +172,14 @@ pub struct Pair {
     pub published_state: Arc<AtomicU8>,
     /// The peer's address and first PSN, as they were given.
     pub connected_to: Option<(Address, u32)>,
+}
+
+impl Pair {
+    /// Whether a frame for `qpn` with this stamp may be its peer's.
+    #[inline(always)]
+    pub(super) fn takes_frames(&self, qpn: u32, stamp: Stamp) -> bool {
+        self.ends.qpn == qpn
+            && self.transport.is_framed()
+            && stamp.is_from(self.transport.parameters().remote_qpn)
+    }
 }

@@ -2,7 +2,7 @@
 
 use alloc::collections::VecDeque;
 use alloc::sync::Arc;
-use alloc::vec::Vec;
+use core::mem::{replace, take};
 use core::sync::atomic::{AtomicBool, Ordering, fence};
 
 use slab::Slab;
@@ -10,7 +10,7 @@ use slab::Slab;
 use super::slots::PostedReceive;
 use crate::memory::Regions;
 use crate::queue::{Consumer, Producer};
-use crate::types::{Completion, Event, Status};
+use crate::types::{Completion, Event, EventKind, Status};
 
 const MAX_EVENTS: usize = 4096;
 
@@ -24,8 +24,8 @@ pub struct Resources {
     pub completion_queues: Slab<Completions>,
     pub receive_queues: Slab<Receives>,
     pub events: Events,
-    /// The completion queues with entries that the program cannot see yet. It has room for all.
-    unpublished: Vec<usize>,
+    /// Starts a list of the completion queues with entries that the program cannot see yet.
+    first_staged: Option<usize>,
 }
 
 impl Resources {
@@ -36,14 +36,8 @@ impl Resources {
             completion_queues: Slab::new(),
             receive_queues: Slab::new(),
             events,
-            unpublished: Vec::new(),
+            first_staged: None,
         }
-    }
-
-    /// Returns the queue's key.
-    pub fn add_completion_queue(&mut self, queue: Completions) -> usize {
-        self.unpublished.reserve(self.completion_queues.len() + 1);
-        self.completion_queues.insert(queue)
     }
 
     /// Adds a completion, which [`Self::publish`] will show. Returns false if the queue is full.
@@ -56,26 +50,21 @@ impl Resources {
         }
         let needed =
             if solicited || completion.status != Status::SUCCESS { Arming::Solicited } else { Arming::Any };
-        if queue.staged.is_none() {
-            self.unpublished.push(key);
+        queue.must_signal |= queue.arming >= needed;
+        if !replace(&mut queue.is_staged, true) {
+            queue.next_staged = self.first_staged.replace(key);
         }
-        queue.staged = Some(queue.staged.map_or(needed, |earlier| earlier.min(needed)));
         true
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn publish(&mut self) {
-        while let Some(key) = self.unpublished.pop() {
+        while let Some(key) = self.first_staged {
             let queue = &mut self.completion_queues[key];
+            (self.first_staged, queue.is_staged) = (queue.next_staged, false);
             queue.ring.publish();
-            if let Some(sleeper) = queue.sleeper.take() {
-                sleeper.raise();
-            }
-            if queue.staged.take().is_some_and(|needed| queue.arming >= needed)
-                && let Some(signal) = &queue.signal
-            {
-                queue.arming = Arming::None;
-                signal.raise();
+            if queue.must_signal || queue.sleeper.is_some() {
+                queue.wake();
             }
         }
     }
@@ -98,8 +87,10 @@ pub struct Completions {
     pub sleeper: Option<Arc<dyn Notify>>,
     signal: Option<Arc<dyn Notify>>,
     arming: Arming,
-    /// What the queue must be armed for if its unpublished entries are to raise an event.
-    staged: Option<Arming>,
+    /// It has entries that are not published, and one of them is what it is armed for.
+    is_staged: bool,
+    must_signal: bool,
+    next_staged: Option<usize>,
     /// For timestamps, if it has them.
     clock: Option<fn() -> u64>,
 }
@@ -116,7 +107,9 @@ impl Completions {
             sleeper: None,
             signal,
             arming: Arming::None,
-            staged: None,
+            is_staged: false,
+            must_signal: false,
+            next_staged: None,
             clock,
         }
     }
@@ -125,7 +118,18 @@ impl Completions {
         self.arming = self.arming.max(arming);
     }
 
-    #[inline]
+    #[inline(never)]
+    fn wake(&mut self) {
+        if let Some(sleeper) = self.sleeper.take() {
+            sleeper.raise();
+        }
+        if take(&mut self.must_signal) {
+            self.arming = Arming::None;
+            self.signal.iter().for_each(|signal| signal.raise());
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn has_room(&mut self) -> bool {
         self.ring.has_room() || self.note_full()
     }
@@ -151,6 +155,15 @@ pub struct Receives {
 impl Receives {
     pub fn new(ring: Consumer<PostedReceive>, domain: u64, context: u64) -> Self {
         Self { ring, domain, context, limit: 0 }
+    }
+
+    /// Raises the limit's event, if taking a receive has called for it.
+    #[inline(always)]
+    pub(super) fn check_limit(&mut self, events: &mut Events) {
+        if self.limit != 0 && self.ring.available() < self.limit {
+            self.limit = 0;
+            events.push(Event { kind: EventKind::SRQ_LIMIT, qpn: 0, context: self.context });
+        }
     }
 }
 

@@ -68,6 +68,12 @@ impl RingBacklog {
     }
 }
 
+/// Whether a queue pair is connected to the device that a frame came from.
+#[inline(always)]
+fn is_across(pair: &Pair, origin: &Origin) -> bool {
+    pair.ends.path.as_ref().is_some_and(|path| path.route.next_hop == origin.next_hop)
+}
+
 /// The way back to where a frame came from.
 fn way_back(origin: &Origin) -> Route {
     let Origin { source: peer, destination: source, next_hop, .. } = *origin;
@@ -75,6 +81,19 @@ fn way_back(origin: &Origin) -> Route {
 }
 
 impl Scheduler {
+    /// Puts the only new request of the queue pair at `index` into its ring, with no turn. Nothing else may be
+    /// waiting for a ring. Returns false if it takes a turn after all.
+    #[inline(always)]
+    pub(super) fn send_lone(&mut self, index: u32, link: &mut impl Link, now: Instant) -> bool {
+        let Some(pair) = self.pairs[index as usize].as_deref_mut() else { return false };
+        let Some(membership) = pair.membership.as_mut().filter(|it| it.is_heard) else { return false };
+        membership.was_bulk = false;
+        let stamp = Stamp::new(pair.ends.qpn, pair.transport.parameters().mtu);
+        let io = Ring { link, stamp, room: TURN_BYTES, is_full: false };
+        pair.transport
+            .transmit_lone(&mut Context { ends: &mut pair.ends, resources: &mut self.resources, io }, now)
+    }
+
     /// Gives a turn to a queue pair that has something to send, unless others to its peer are waiting for one.
     #[inline(always)]
     pub(super) fn join_ring(&mut self, index: u32, link: &mut impl Link, now: Instant) {
@@ -156,15 +175,31 @@ impl Scheduler {
     }
 
     /// The headers are copied before they are read, because the peer can change the ring at any time.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn on_ring_frame(&mut self, origin: &Origin, bytes: Span<'_>, now: Instant) {
-        match bytes.first_words::<{ BTH_LEN / 4 }>() {
-            // This arm is the next with what it knows folded in.
+        let is_taken = match bytes.first_words::<{ BTH_LEN / 4 }>() {
             Some([[SEND_ONLY, flags, high, low], destination, sequence]) => {
                 let bth = [[SEND_ONLY, flags, high, low], destination, sequence];
-                self.take_ring_frame(origin, bth.as_flattened(), bytes, now);
+                let head = bth.as_flattened();
+                match Frame::parse(head) {
+                    Some(Frame::Packets(headers, length)) if BTH_LEN + length == bytes.len() => {
+                        let (stamp, payload) = (Stamp::read(head), bytes.part(BTH_LEN, length));
+                        self.on_plain_frame(
+                            origin,
+                            &headers,
+                            stamp,
+                            payload,
+                            |pair| is_across(pair, origin),
+                            now,
+                        )
+                    }
+                    _ => false,
+                }
             }
-            _ => self.on_other_ring_frame(origin, bytes, now),
+            _ => false,
+        };
+        if !is_taken {
+            self.on_other_ring_frame(origin, bytes, now);
         }
     }
 
@@ -183,15 +218,12 @@ impl Scheduler {
         let length = head.len();
         match Frame::parse(head) {
             Some(Frame::Packets(headers, payload_len)) if length + payload_len == bytes.len() => {
-                let is_ours = |pair: &Pair| {
-                    pair.ends.path.as_ref().is_some_and(|path| path.route.next_hop == origin.next_hop)
-                };
                 if !self.on_frame(
                     origin,
                     &headers,
                     Stamp::read(head),
                     bytes.part(length, payload_len),
-                    is_ours,
+                    |pair| is_across(pair, origin),
                     now,
                 ) {
                     self.ring_backlog.bounce(way_back(origin), headers.bth.dest_qp);

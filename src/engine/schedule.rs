@@ -26,7 +26,7 @@ use crate::types::{Counters, QpState};
 pub struct Scheduler {
     pub resources: Resources,
     pub(super) settings: Settings,
-    pub(super) pairs: Box<[Option<Box<Pair>>]>,
+    pub(super) pairs: Box<[Option<Box<Pair>>; TABLE_LEN as usize]>,
     pub(super) peers: Peers,
     /// Peers that have lost their last queue pair.
     pub(super) idle_peers: BTreeSet<u32>,
@@ -58,7 +58,11 @@ impl Scheduler {
         Self {
             resources,
             settings,
-            pairs: (0..TABLE_LEN).map(|_| None).collect(),
+            pairs: (0..TABLE_LEN)
+                .map(|_| None)
+                .collect::<Box<[_]>>()
+                .try_into()
+                .unwrap_or_else(|_| unreachable!()),
             peers: Peers::default(),
             idle_peers: BTreeSet::new(),
             groups: BTreeSet::new(),
@@ -91,10 +95,12 @@ impl Scheduler {
     /// Whether a round has anything to do even if nothing arrives.
     #[inline(always)]
     pub(super) fn is_due(&self, now: Instant) -> bool {
-        self.timers.is_due(now)
-            || self.liveness.deadline() <= now
-            || self.owes_acks()
-            || !self.stalled.is_empty()
+        self.timers.is_due(now) || self.liveness.deadline() <= now || self.owes_acks() || self.has_stalled()
+    }
+
+    #[inline(always)]
+    pub(super) fn has_stalled(&self) -> bool {
+        !self.stalled.is_empty()
     }
 
     #[inline]

@@ -153,6 +153,11 @@ pub trait Link: Send {
     /// Passes one burst to `deliver`. Returns false if nothing at all had arrived.
     fn receive(&mut self, deliver: impl FnMut(&Origin, Arrived<'_>)) -> bool;
 
+    /// Whether something has arrived, if all that may arrive is in memory, where a look costs next to nothing.
+    fn peek(&self) -> Option<bool> {
+        None
+    }
+
     /// Called before the progress thread sleeps. Returns false if packets are waiting.
     fn prepare_to_sleep(&mut self) -> bool {
         true

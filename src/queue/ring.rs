@@ -5,6 +5,7 @@
 use alloc::alloc::{Layout, alloc_zeroed, dealloc};
 use alloc::boxed::Box;
 use alloc::sync::Arc;
+use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 use core::slice;
 
@@ -185,10 +186,33 @@ impl<T: Copy> Consumer<T> {
     /// Removes the oldest entry.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<T> {
-        let value = *self.get(self.head)?.0;
-        self.head = self.head.wrapping_add(1);
+        self.pop_with(|value, _| Some(*value))
+    }
+
+    /// Moves the oldest entries into the start of `out`, and returns how many.
+    #[inline(always)]
+    pub fn pop_into(&mut self, out: &mut [MaybeUninit<T>]) -> usize {
+        let count = out.len().min(self.available() as usize);
+        for place in &mut out[..count] {
+            // SAFETY: the producer has published this slot.
+            place.write(unsafe { *self.slots.at(self.head).0 });
+            self.head = self.head.wrapping_add(1);
+        }
         self.slots.shared.head.store(self.head, Ordering::Release);
-        Some(value)
+        count
+    }
+
+    /// Shows `take` the oldest entry in place, and removes it unless that returns `None`.
+    #[inline(always)]
+    pub fn pop_with<R>(&mut self, take: impl FnOnce(&T, &[u8]) -> Option<R>) -> Option<R> {
+        let head = self.head;
+        let taken = self.get(head).and_then(
+            #[inline(always)]
+            |(value, tail)| take(value, tail),
+        )?;
+        self.head = head.wrapping_add(1);
+        self.slots.shared.head.store(self.head, Ordering::Release);
+        Some(taken)
     }
 }
 

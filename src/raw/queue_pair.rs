@@ -200,7 +200,7 @@ impl QueuePair {
     /// # Safety
     /// No other thread may be posting sends to this queue pair. Each request's list must be readable, and for an
     /// inline send its data too. A UD request's address handle must be alive and of this device.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_send(&self, requests: &[SendRequest]) -> std::result::Result<(), PostError> {
         // SAFETY: the caller's promise is the same.
         unsafe {
@@ -235,7 +235,7 @@ impl QueuePair {
     ///
     /// # Safety
     /// No other thread may be posting receives to this queue pair, and each request's list must be readable.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_recv(&self, requests: &[RecvRequest]) -> std::result::Result<(), PostError> {
         // SAFETY: the caller's promise is the same.
         unsafe {

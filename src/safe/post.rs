@@ -44,7 +44,13 @@ impl Gate {
             Data::Inline(_) => 1,
             Data::InlineList(slices) => slices.len(),
         };
-        in_batches(requests, entries, |request, list| self.lower_send(request, datagrams, list), submit)
+        lower_all(
+            requests,
+            entries,
+            #[inline(always)]
+            |request, list| self.lower_send(request, datagrams, list),
+            submit,
+        )
     }
 
     /// Passes `submit` receives whose lists are valid until it returns.
@@ -55,10 +61,10 @@ impl Gate {
             self.claim(pieces.iter())?;
             Ok(RecvRequest::new(receive.id, fill(list, pieces, |piece| piece.sge)))
         };
-        in_batches(receives, |receive| receive.into.as_slice().len(), lower, submit)
+        lower_all(receives, |receive| receive.into.as_slice().len(), lower, submit)
     }
 
-    #[inline]
+    #[inline(always)]
     fn lower_send(
         &self,
         request: &Request<'_>,
@@ -129,7 +135,24 @@ fn fill<'a, T>(list: &'a mut [MaybeUninit<Sge>], items: &[T], sge: impl Fn(&T) -
     unsafe { slice::from_raw_parts(list.as_ptr().cast(), list.len()) }
 }
 
-#[inline]
+/// Most calls bring one item with one entry, which needs no batch.
+#[inline(always)]
+fn lower_all<T, Raw>(
+    items: &[T],
+    entries: impl Fn(&T) -> usize,
+    lower: impl Fn(&T, &mut [MaybeUninit<Sge>]) -> Result<Raw>,
+    submit: impl Fn(&[Raw]) -> Posted,
+) -> Posted {
+    match items {
+        [item] if entries(item) == 1 => {
+            let mut list = [MaybeUninit::uninit()];
+            submit(&[lower(item, &mut list).map_err(|error| PostError { posted: 0, error })?])
+        }
+        _ => in_batches(items, entries, lower, submit),
+    }
+}
+
+#[inline(never)]
 fn in_batches<T, Raw>(
     items: &[T],
     entries: impl Fn(&T) -> usize,

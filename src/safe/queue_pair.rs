@@ -182,7 +182,12 @@ impl SendQueue {
     pub fn post_send(&mut self, requests: &[Request<'_>]) -> std::result::Result<(), PostError> {
         let Shared { raw, gate, datagrams, .. } = &*self.0;
         // SAFETY: a queue pair's only sending half is borrowed exclusively, and the gate vouches for the pointers.
-        gate.send(requests, *datagrams, |batch| unsafe { raw.post_send(batch) })
+        gate.send(
+            requests,
+            *datagrams,
+            #[inline(always)]
+            |batch| unsafe { raw.post_send(batch) },
+        )
     }
 }
 
@@ -200,6 +205,10 @@ impl RecvQueue {
     #[inline]
     pub fn post_recv(&mut self, receives: &[Receive<'_>]) -> std::result::Result<(), PostError> {
         // SAFETY: a queue pair's only receiving half is borrowed exclusively, and the gate vouches for the lists.
-        self.0.gate.receive(receives, |batch| unsafe { self.0.raw.post_recv(batch) })
+        self.0.gate.receive(
+            receives,
+            #[inline(always)]
+            |batch| unsafe { self.0.raw.post_recv(batch) },
+        )
     }
 }

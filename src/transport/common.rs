@@ -140,6 +140,12 @@ pub(super) struct Common {
 }
 
 impl Common {
+    #[inline(always)]
+    pub fn count(&mut self, arrival: &Arrival<'_>) {
+        self.counters.packets_received += u64::from(arrival.packets);
+        self.counters.bytes_received += u64::from(arrival.payload_len);
+    }
+
     /// Sends and counts one packet.
     #[inline(always)]
     pub fn send<H: Outbound>(

@@ -66,6 +66,8 @@ pub enum Unsent {
 pub trait Queues {
     /// The send request at `index`, if it has been posted. Indices count up and wrap.
     fn work(&mut self, index: u32) -> Option<Work>;
+    /// The same, if none has been posted after it.
+    fn last_work(&mut self, index: u32) -> Option<Work>;
     /// Frees the oldest send request's slot, and reports `completion` if there is one. With no room for that, it
     /// does neither and returns false.
     fn retire_work(&mut self, completion: Option<&Completion>) -> bool;
@@ -85,6 +87,9 @@ pub trait Queues {
 pub trait Inbound: Queues {
     /// Whether a peer may have `access` to the whole range.
     fn allows(&mut self, range: &Reth, access: Access) -> bool;
+    /// Copies the packet's payload into the next receive, and takes that. It may decline, and does if anything is
+    /// wrong: [`Queues::take_receive`] and [`Self::store_payload`] then tell what.
+    fn fill_next_receive(&mut self) -> Option<Receive>;
     /// Copies the packet's payload.
     fn store_payload(&mut self, sink: Sink) -> Result<(), Denied>;
     /// Copies an atomic's result.
@@ -105,7 +110,7 @@ pub trait Inbound: Queues {
 pub trait Outbound: Queues {
     /// Packets go into a channel, which loses none and has its own congestion control.
     const FRAMED: bool = false;
-    /// A packet costs next to nothing if it goes with another, so a delayed ACK goes with anything.
+    /// A packet costs little if it goes with another, so a delayed ACK may go with anything.
     const SHARES_DATAGRAMS: bool = false;
 
     /// The most payload that the next packet may have: a multiple of `mtu`. A frame takes a PSN for each.

@@ -187,8 +187,7 @@ impl QueuePair {
             return;
         }
         let common = &mut self.common;
-        common.counters.packets_received += u64::from(arrival.packets);
-        common.counters.bytes_received += u64::from(arrival.payload_len);
+        common.count(&arrival);
         // The top bit tells full from limited membership, and a full member may talk to both.
         if bth.pkey | 0x8000 != DEFAULT_PKEY {
             common.counters.dropped_wrong_key += 1;
@@ -207,6 +206,37 @@ impl QueuePair {
         } else {
             common.counters.dropped_malformed += 1;
         }
+    }
+
+    /// Takes in a frame that is a whole SEND, if that needs only a copy and a completion. It then has nothing new
+    /// to send but an ACK. Otherwise it changes nothing, and the frame is for [`Self::receive`].
+    #[inline(always)]
+    pub fn receive_plain(&mut self, host: &mut impl Inbound, arrival: Arrival<'_>, now: Instant) -> bool {
+        let is_taken = self.common.state == QpState::ReadyToSend
+            && self.responder.take_plain(&self.common, host, &arrival, now);
+        if is_taken {
+            self.common.count(&arrival);
+        }
+        is_taken
+    }
+
+    /// Whether no receive's completion is waiting for room.
+    #[inline(always)]
+    pub fn has_reported_receives(&self) -> bool {
+        self.responder.is_reported()
+    }
+
+    /// When the ACK that it is delaying is due.
+    #[inline(always)]
+    pub fn ack_deadline(&self) -> Instant {
+        self.responder.deadline()
+    }
+
+    /// Sends the one request that has not been sent, as one frame, unless anything stands in its way. It then has
+    /// nothing new to complete or to wait for. Otherwise the request is for [`Self::transmit`].
+    #[inline(always)]
+    pub fn transmit_lone(&mut self, host: &mut impl Outbound, now: Instant) -> bool {
+        self.requester.transmit_lone(&mut self.common, host, now)
     }
 
     /// Whether a queue pair that is not ReadyToSend takes this packet.

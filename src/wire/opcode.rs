@@ -104,7 +104,8 @@ pub struct Opcode {
     headers_len: u8,
 }
 
-static KNOWN: [Option<Opcode>; 256] = {
+/// Not a static, which another crate could not look into while it is compiled.
+const KNOWN: &[Option<Opcode>; 256] = &{
     let mut table = [None; 256];
     let mut code = 0;
     while code < table.len() {

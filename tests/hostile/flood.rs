@@ -4,9 +4,9 @@ use std::net::{SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use adverb::transport::cm::Manager;
-use adverb::wire::cm::{MANAGEMENT_QKEY, MANAGEMENT_QPN, Message};
+use adverb::wire::cm::{MANAGEMENT_QKEY, MANAGEMENT_QPN, Mad, Message};
 use adverb::wire::icrc::{self, Seed};
-use adverb::wire::{Headers, Opcode, Psn};
+use adverb::wire::{Headers, Opcode, Packet, Psn};
 use adverb::{ConnectConfig, CqConfig, Device, ListenConfig, Offer, QpConfig};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -28,8 +28,8 @@ fn a_listener_keeps_only_its_backlog_and_then_serves_an_honest_peer() {
     let mut config = ListenConfig::default();
     config.backlog = BACKLOG;
     let listener = device.listen(0, &config).unwrap();
-    let (to, socket) =
-        (SocketAddr::new(device.info().gid.ip(), 4791), UdpSocket::bind("127.0.0.2:0").unwrap());
+    let to = SocketAddr::new(device.info().gid.ip(), 4791);
+    let socket = UdpSocket::bind(format!("127.{}.{low}.249:4791", high | 0x80)).unwrap();
     let mut forger = Manager::new(socket.local_addr().unwrap(), Box::new(|| 1));
     forger.connect(
         adverb::time::Instant::ZERO,
@@ -57,12 +57,26 @@ fn a_listener_keeps_only_its_backlog_and_then_serves_an_honest_peer() {
         }
     }
     send(&socket, to, &[0; 1024]);
+    // The manager's thread may have more to read. It has read all when it refuses a request for another service.
+    let Message::Req(request) = &mut mad.message else { unreachable!() };
+    request.service.0 ^= 1;
+    let mut answer = [0; 512];
+    socket.set_read_timeout(Some(Duration::from_millis(10))).unwrap();
+    let mut is_refused = || {
+        send(&socket, to, &mad.to_bytes());
+        let Ok(length) = socket.recv(&mut answer) else { return false };
+        let payload = Packet::parse(&answer[..length]).unwrap().payload;
+        matches!(Mad::parse(payload).unwrap().message, Message::Rej(_))
+    };
+    while !is_refused() {
+        assert!(Instant::now() < deadline, "{:?}", device.counters());
+    }
     assert_eq!(std::iter::from_fn(|| listener.next_request().unwrap()).count(), BACKLOG as usize);
 
     let (pd, cq) = (device.create_pd().unwrap(), device.create_cq(&CqConfig::default()).unwrap());
     let [client, server] = [0; 2].map(|_| pd.create_qp(&QpConfig::default(), &cq).unwrap());
     let _outgoing = client.start_connect(listener.local_addr(), &[], &ConnectConfig::default()).unwrap();
-    // The manager's thread may still have had forged ones to read.
-    let mut requests = std::iter::from_fn(|| listener.wait_request(Some(PATIENCE)).unwrap());
-    requests.find(|request| request.peer_addr().ip() == to.ip()).unwrap().accept(&server, &[]).unwrap();
+    let request = listener.wait_request(Some(PATIENCE)).unwrap().unwrap();
+    assert_eq!(request.peer_addr().ip(), to.ip());
+    request.accept(&server, &[]).unwrap();
 }

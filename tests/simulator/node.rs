@@ -69,7 +69,7 @@ impl Node {
         let region = unsafe { Region::new(memory.as_mut_ptr(), memory.len(), 0, 0, Access::all()) };
         resources.regions.insert(region, || KEY.into()).unwrap();
         let (producer, completions) = ring(4 * DEPTH, 0).unwrap();
-        resources.add_completion_queue(Completions::new(producer, None, None));
+        resources.completion_queues.insert(Completions::new(producer, None, None));
         let (channels, patience) = (setup.wire == Wire::Channel, Interval::millis(120_000));
         let settings = Settings {
             local: nic.local,

@@ -16,6 +16,9 @@ use crate::call;
 use crate::latch::Latch;
 use crate::object::{Dependent, Kind, Object, Serial};
 
+/// For a program that asks for any. It fills a slot of 256 bytes as on a ConnectX, and UCX sends what fits with no copy.
+const LEAST_INLINE: u32 = 192;
+
 pub type Qp = Object<Pair>;
 
 pub struct Pair {
@@ -71,7 +74,9 @@ fn configure(wanted: &ibv_qp_init_attr, serial: Serial) -> Result<QpConfig> {
     config.max_send_sges = wanted.cap.max_send_sge.max(1);
     config.max_recv_sges = wanted.cap.max_recv_sge.max(1);
     // NICs grant some room unasked, and programs have come to rely on it.
-    config.max_inline = wanted.cap.max_inline_data.max(config.max_inline);
+    if wanted.cap.max_inline_data > 0 {
+        config.max_inline = wanted.cap.max_inline_data.max(LEAST_INLINE);
+    }
     config.signal_all = wanted.sq_sig_all != 0;
     config.access = Access::empty();
     config.qkey = 0;

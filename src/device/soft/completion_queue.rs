@@ -62,7 +62,7 @@ impl CompletionQueue {
         );
         let was_full = completions.was_full.clone();
         let key =
-            device.driver.control(|engine| engine.scheduler.resources.add_completion_queue(completions));
+            device.driver.control(|engine| engine.scheduler.resources.completion_queues.insert(completions));
         let completions = OneAtATime::new(Reader::new(consumer));
         Ok(Self(Arc::new(Inner {
             device,
@@ -91,15 +91,14 @@ impl CompletionQueue {
         // SAFETY: the caller is the only poller.
         let completions = unsafe { self.0.completions.get() };
         // Packets are taken in only as fast as the program takes completions, and so reposts its receives.
-        let head = completions.ring.head();
         if completions.ring.available() == 0 {
             self.0.device.driver.poll();
+            if completions.ring.available() == 0 {
+                return 0;
+            }
         }
-        let count = out
-            .iter_mut()
-            .map_while(|slot| completions.pop().map(|completion| slot.write(completion)))
-            .count();
-        if completions.ring.head() != head && self.0.signal.is_some() {
+        let count = completions.pop_into(out);
+        if self.0.signal.is_some() {
             // See `Completions::note_full`. The program may go to sleep now, so what waited for room must complete.
             fence(Ordering::SeqCst);
             if self.0.was_full.load(Ordering::Relaxed) {

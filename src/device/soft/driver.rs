@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::links::AnyLink;
 use super::watchdog::Watchdog;
 use crate::clock;
-use crate::engine::{self, Acks, Flush, Host, PostHistory, Posting, numbering};
+use crate::engine::{self, Acks, Flush, Host, Post, PostHistory, Posting, numbering};
 use crate::error::Result;
 use crate::link::Link;
 use crate::queue::{Handover, Locked, Watch};
@@ -70,11 +70,10 @@ impl Driver {
         })
     }
 
-    /// Sees to `requests` new requests, with `bytes` in all, in the send queue of the queue pair at `index`.
-    /// `backlog` tells how many that queue of `depth` holds.
+    /// Sees to a post to the queue pair at `index`. `backlog` tells how many requests its queue of `depth` holds.
     #[inline]
-    pub fn posted(&self, index: u32, requests: u32, bytes: u32, depth: u32, backlog: impl FnOnce() -> u32) {
-        let posting = self.watchdog.as_ref().map(|_| self.history.on_post(requests, bytes, depth, backlog));
+    pub fn posted(&self, index: u32, post: Post, depth: u32, backlog: impl FnOnce() -> u32) {
+        let posting = self.watchdog.as_ref().map(|_| self.history.on_post(post, depth, backlog));
         match posting.unwrap_or(Posting::Send(Flush::All)) {
             Posting::Send(flush) => self.send(index, flush),
             Posting::Wait => self.wake_if(self.handover.hold_back(index)),
@@ -82,17 +81,15 @@ impl Driver {
     }
 
     /// Gives the queue pair at `index` a turn, on this thread or on the one that holds the lock.
-    #[inline]
     pub fn send(&self, index: u32, flush: Flush) {
         let taken = self.handover.lock.try_take();
         if let Some(mut engine) = taken.or_else(|| self.handover.mark_and_take(index)) {
-            engine.send(&self.handover.ready, Some(index), flush);
+            engine.post(&self.handover.ready, index, flush);
             self.leave(engine);
         }
     }
 
     /// One round of sending, receiving and timers on the program's thread, unless another thread is at it.
-    #[inline]
     pub fn poll(&self) {
         let Some(mut engine) = self.handover.lock.try_take() else { return self.lose() };
         self.losses.store(0, Relaxed);

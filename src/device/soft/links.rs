@@ -10,6 +10,7 @@ use crate::options::DeviceName;
 use crate::types::Counters;
 
 #[expect(clippy::large_enum_variant, reason = "a device has one, and a box would lengthen the data path")]
+#[repr(u8)] // A tag of its own is read in one instruction.
 pub enum AnyLink {
     Faults(Faults),
     Tap(Tap),
@@ -76,6 +77,11 @@ impl Link for AnyLink {
     #[inline]
     fn receive(&mut self, deliver: impl FnMut(&Origin, Arrived<'_>)) -> bool {
         with_link!(self, |link| link.receive(deliver))
+    }
+
+    #[inline(always)]
+    fn peek(&self) -> Option<bool> {
+        with_link!(self, |link| link.peek())
     }
 
     fn prepare_to_sleep(&mut self) -> bool {

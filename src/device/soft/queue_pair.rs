@@ -11,13 +11,13 @@ use super::posting::{OneAtATime, RecvQueue, SendQueue};
 use super::shared::Shared;
 use super::{CompletionQueue, SharedReceiveQueue, Steering};
 use crate::engine::numbering;
-use crate::engine::{Flush, Path, QueueEnds, ReceiveSource, Receives};
+use crate::engine::{Flush, Path, Post, QueueEnds, ReceiveSource, Receives};
 use crate::error::{Error, PostError, Result};
 use crate::link::{GroupMembership, Link};
 use crate::transport::Parameters;
 use crate::types::{
     Address, Counters, DeviceKind, Endpoint, Gid, QpAttributes, QpConfig, QpState, QpType, RecvRequest,
-    SendRequest, Status, Wire,
+    SendFlags, SendRequest, Status, Wire,
 };
 use crate::wire::{Psn, ROCE_PORT};
 
@@ -220,7 +220,7 @@ impl QueuePair {
 
     /// # Safety
     /// As for the raw API's `post_send`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_send(&self, requests: &[SendRequest]) -> std::result::Result<(), PostError> {
         if self.state.load(Ordering::Relaxed) < QpState::ReadyToSend as u8 {
             let error = Error::invalid("the queue pair is not ready to send; connect it first");
@@ -232,19 +232,20 @@ impl QueuePair {
         if !queue.has_room() {
             self.device.driver.poll();
         }
-        let (mut posted, mut bytes) = (0, 0u32);
+        let mut post = Post { is_signaled: self.config.signal_all, ..Post::default() };
         let outcome = requests.iter().try_for_each(|request| {
             // SAFETY: the caller vouches for what the request points to.
-            bytes = bytes.saturating_add(unsafe { queue.post(request) }?);
-            posted += 1;
+            post.bytes = post.bytes.saturating_add(unsafe { queue.post(request) }?);
+            post.requests += 1;
+            post.is_signaled |= request.flags.contains(SendFlags::SIGNALED);
             Ok(())
         });
-        if posted > 0 {
-            self.device.driver.posted(self.index(), posted as u32, bytes, self.config.send_depth, || {
-                self.config.send_depth - queue.room()
-            });
+        if post.requests > 0 {
+            self.device
+                .driver
+                .posted(self.index(), post, self.config.send_depth, || self.config.send_depth - queue.room());
         }
-        outcome.map_err(|error| PostError { posted, error })
+        outcome.map_err(|error| PostError { posted: post.requests as usize, error })
     }
 
     /// # Safety
@@ -275,7 +276,7 @@ impl QueuePair {
 
     /// # Safety
     /// As for the raw API's `post_recv`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_recv(&self, requests: &[RecvRequest]) -> std::result::Result<(), PostError> {
         let refuse = |message| Err(PostError { posted: 0, error: Error::invalid(message) });
         let Some(queue) = &self.receives else {

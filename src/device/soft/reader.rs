@@ -1,6 +1,7 @@
 //! Taking completions from a ring, without those of queue pairs that have been destroyed.
 
 use std::collections::BTreeMap;
+use std::mem::MaybeUninit;
 
 use crate::queue::Consumer;
 use crate::types::Completion;
@@ -22,13 +23,18 @@ impl Reader {
         Self { ring, discards: BTreeMap::new(), suspects: 0 }
     }
 
+    /// Moves completions into the start of `out`, and returns how many.
     #[inline(always)]
-    pub fn pop(&mut self) -> Option<Completion> {
-        if self.suspects == 0 { self.ring.pop() } else { self.pop_suspect() }
+    pub fn pop_into(&mut self, out: &mut [MaybeUninit<Completion>]) -> usize {
+        if self.suspects == 0 { self.ring.pop_into(out) } else { self.sift_into(out) }
     }
 
     #[cold]
-    fn pop_suspect(&mut self) -> Option<Completion> {
+    fn sift_into(&mut self, out: &mut [MaybeUninit<Completion>]) -> usize {
+        out.iter_mut().map_while(|slot| self.pop().map(|completion| slot.write(completion))).count()
+    }
+
+    fn pop(&mut self) -> Option<Completion> {
         while self.suspects > 0 {
             let (index, completion) = (self.ring.head(), self.ring.pop()?);
             self.suspects -= 1;

@@ -59,6 +59,11 @@ impl Network {
         self.is_due || self.was_used
     }
 
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        !self.is_due && !self.was_used
+    }
+
     fn read_clock(&mut self) {
         if self.is_needed.load(Relaxed) {
             self.is_due = true;

@@ -173,7 +173,7 @@ impl Link for Shm {
         self.rings.announce_closing();
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) -> bool {
         self.rings.flush();
         self.network.as_mut().filter(|network| network.unflushed).is_none_or(|network| {
@@ -187,6 +187,11 @@ impl Link for Shm {
         let received = self.rings.receive(&mut deliver);
         self.network.as_mut().is_some_and(|network| network.is_due() && network.receive(&mut deliver))
             || received
+    }
+
+    #[inline(always)]
+    fn peek(&self) -> Option<bool> {
+        self.network.as_ref().is_none_or(Network::is_idle).then(|| self.rings.peek())
     }
 
     fn prepare_to_sleep(&mut self) -> bool {

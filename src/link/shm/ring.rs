@@ -9,6 +9,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -39,12 +40,12 @@ const RECORDS: usize = 4 * LINE;
 const HUGE_PAGE: usize = 2 << 20;
 /// Records become visible together once they are this long, so that the reader does not take lines from under the
 /// writer, yet starts on a long message before its end is written.
-const PUBLISH_BYTES: u64 = 4096;
+const PUBLISH_BYTES: usize = 4096;
 
 /// Bytes in the record of a packet that has `length` bytes without its ICRC.
 #[inline]
 const fn record_len(length: usize) -> usize {
-    (RECORD_HEADER + length).next_multiple_of(LINE)
+    (RECORD_HEADER + length + LINE - 1) & !(LINE - 1)
 }
 
 /// What both sides must agree on.
@@ -58,10 +59,10 @@ pub struct Shape {
 
 struct Ring {
     memory: MmapRaw,
-    /// The stream's position, counted from the origin.
-    position: u64,
-    /// Where that is in the file.
+    /// Where the next record is in the file.
     at: usize,
+    /// What makes that a position in the stream, counted from the origin.
+    lap: u64,
 }
 
 impl Ring {
@@ -74,14 +75,20 @@ impl Ring {
         }
         let mut options = MmapOptions::new();
         let memory = if populate { options.populate() } else { &mut options }.len(size).map_raw(&file)?;
-        Ok(Self { memory, position: shape.origin, at: RECORDS })
+        Ok(Self { memory, at: RECORDS, lap: shape.origin.wrapping_sub(RECORDS as u64) })
     }
 
-    #[inline]
-    fn word(&self, offset: usize) -> &AtomicU64 {
+    /// The two words at `offset`, which is a multiple of 16.
+    #[inline(always)]
+    fn header(&self, offset: usize) -> &[AtomicU64; 2] {
         assert!(offset < self.memory.len());
-        // SAFETY: offsets and the mapping's length are multiples of 8, so the word is aligned and inside.
-        unsafe { AtomicU64::from_ptr(self.memory.as_mut_ptr().add(offset).cast()) }
+        // SAFETY: the offset and the mapping's length are multiples of 16, so the words are aligned and inside.
+        unsafe { &*self.memory.as_ptr().add(offset).cast() }
+    }
+
+    #[inline(always)]
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        &self.header(offset & !15)[offset / 8 % 2]
     }
 
     #[inline]
@@ -95,9 +102,13 @@ impl Ring {
     }
 
     #[inline]
-    fn advance(&mut self, length: usize) {
-        self.position = self.position.wrapping_add(length as u64);
-        self.at = if length == self.left() { RECORDS } else { self.at + length };
+    fn position(&self) -> u64 {
+        self.lap.wrapping_add(self.at as u64)
+    }
+
+    /// Skips what is left. No record reaches the end, so there is room to say so.
+    fn wrap(&mut self) {
+        (self.lap, self.at) = (self.lap.wrapping_add((self.memory.len() - RECORDS) as u64), RECORDS);
     }
 }
 
@@ -105,10 +116,10 @@ pub struct Writer {
     ring: Ring,
     /// The reader's position, as last seen. It is read again only when the ring looks full.
     consumed: u64,
-    /// The place and stamp of the first record that is not visible yet.
-    withheld: Option<(usize, u64)>,
-    /// Where frames turn back to the start, as last worked out.
-    span: usize,
+    /// The place of the first record that is not visible yet.
+    withheld: Option<NonZeroUsize>,
+    /// A frame that ends before this place needs no look at the reader, and no wrap.
+    free_until: usize,
 }
 
 impl Writer {
@@ -122,7 +133,7 @@ impl Writer {
             let shape = Shape { size: size as u64, origin };
             let ring = Ring::map(file.as_fd(), shape, populate)?;
             ring.word(CONSUMED).store(origin, Relaxed);
-            Ok((Self { ring, consumed: origin, withheld: None, span: 0 }, file, shape))
+            Ok((Self { ring, consumed: origin, withheld: None, free_until: 0 }, file, shape))
         };
         let huge = populate
             .then(|| attempt(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, size.next_multiple_of(HUGE_PAGE)));
@@ -134,8 +145,12 @@ impl Writer {
     #[inline(always)]
     pub fn push_packet(&mut self, traffic_class: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let stored = length - ICRC_LEN;
-        let wraps = record_len(stored) >= self.ring.left();
-        self.push(u64::from(traffic_class) << 32, (stored, length), wraps, 0, fill)
+        self.free_until = 0;
+        let has_room = self.make_room(record_len(stored), self.ring.memory.len(), 0).is_some();
+        if has_room {
+            self.push(u64::from(traffic_class) << 32, (stored, length), fill);
+        }
+        has_room
     }
 
     /// Appends a frame. `span` says how much of a ring of some size frames may use now.
@@ -146,71 +161,77 @@ impl Writer {
         span: impl FnOnce(usize) -> usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let (end, size) = (self.ring.at + record_len(length), self.ring.memory.len());
-        if end >= self.span {
-            self.span = span(size).min(size);
+        let has_room = self.ring.at + record_len(length) < self.free_until
+            || self.make_room_for_frame(length, span(self.ring.memory.len()));
+        if has_room {
+            self.push(FRAME, (length, length), fill);
         }
-        let reserve = if length > MAX_HEADERS_LEN { RESERVE } else { 0 };
-        self.push(FRAME, (length, length), end >= self.span, reserve, fill)
+        has_room
+    }
+
+    #[inline(never)]
+    fn make_room_for_frame(&mut self, length: usize, span: usize) -> bool {
+        let (span, reserve) =
+            (span.min(self.ring.memory.len()), if length > MAX_HEADERS_LEN { RESERVE } else { 0 });
+        let Some(free) = self.make_room(record_len(length), span, reserve) else { return false };
+        self.free_until = span.min((self.ring.at + free).saturating_sub(RESERVE));
+        true
+    }
+
+    /// Finds room for a record that ends before `span`, and `reserve` more. Returns the bytes that are then free.
+    #[inline(always)]
+    fn make_room(&mut self, record: usize, span: usize, reserve: usize) -> Option<usize> {
+        let skipped = if self.ring.at + record >= span { self.ring.left() } else { 0 };
+        // What `push` fills may reach past the record, so the next line must be ours and inside the file too.
+        let room = (self.ring.memory.len() - RECORDS).checked_sub(skipped + LINE)?;
+        let free = |consumed| {
+            let unread = usize::try_from(self.ring.position().wrapping_sub(consumed)).ok()?;
+            room.checked_sub(unread).filter(|&free| free >= record + reserve)
+        };
+        let free = free(self.consumed).or_else(|| {
+            self.consumed = self.ring.word(CONSUMED).load(Acquire);
+            free(self.consumed)
+        })?;
+        if skipped != 0 {
+            self.seal(WRAP);
+            self.publish();
+            self.ring.wrap();
+        }
+        Some(free)
     }
 
     /// Of the `length` bytes that `fill` gets, which may be up to four more, `stored` are kept.
     #[inline(always)]
-    fn push(
-        &mut self,
-        kind: u64,
-        (stored, length): (usize, usize),
-        wraps: bool,
-        reserve: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> bool {
-        let (record, skipped) = (record_len(stored), if wraps { self.ring.left() } else { 0 });
-        // The slice below may reach past the record, so the next line must be ours and inside the file too.
-        if !self.has_room(skipped + record + LINE + reserve) {
-            return false;
-        }
-        if skipped != 0 {
-            self.seal(WRAP, skipped);
-        }
-        let start = self.ring.at + record - stored;
-        assert!(start + length <= self.ring.memory.len());
-        // SAFETY: the range is inside the mapping, and the reader has released it. `fill` only stores, so even a
-        // peer that scribbles there meanwhile changes nothing but the packet that it will get.
-        fill(unsafe { std::slice::from_raw_parts_mut(self.ring.memory.as_mut_ptr().add(start), length) });
-        self.seal(stored as u64 | kind, record);
-        if self.withheld.is_some_and(|(_, stamp)| self.ring.position.wrapping_sub(stamp) >= PUBLISH_BYTES) {
+    fn push(&mut self, kind: u64, (stored, length): (usize, usize), fill: impl FnOnce(&mut [u8])) {
+        let end = self.ring.at + record_len(stored);
+        assert!(end < self.ring.memory.len());
+        // SAFETY: the range ends in the line after the record, which is inside the mapping, and the reader has released
+        // it. `fill` only stores, so even a peer that scribbles there changes nothing but the packet that it will get.
+        fill(unsafe {
+            std::slice::from_raw_parts_mut(self.ring.memory.as_mut_ptr().add(end - stored), length)
+        });
+        self.seal(stored as u64 | kind);
+        self.ring.at = end;
+        if self.withheld.is_some_and(|first| end - first.get() >= PUBLISH_BYTES) {
             self.publish();
         }
-        true
     }
 
-    #[inline]
-    fn has_room(&mut self, needed: usize) -> bool {
-        let room = (self.ring.memory.len() - RECORDS).checked_sub(needed);
-        let fits =
-            |consumed| room.is_some_and(|room| self.ring.position.wrapping_sub(consumed) <= room as u64);
-        if !fits(self.consumed) {
-            self.consumed = self.ring.word(CONSUMED).load(Acquire);
-        }
-        fits(self.consumed)
-    }
-
-    #[inline]
-    fn seal(&mut self, description: u64, record: usize) {
-        let Ring { at, position, .. } = self.ring;
-        self.ring.word(at + 8).store(description, Relaxed);
+    #[inline(always)]
+    fn seal(&mut self, description: u64) {
+        let [stamp, word] = self.ring.header(self.ring.at);
+        word.store(description, Relaxed);
         match self.withheld {
-            None => self.withheld = Some((at, position)),
-            Some(_) => self.ring.word(at).store(position, Release),
+            None => self.withheld = NonZeroUsize::new(self.ring.at),
+            Some(_) => stamp.store(self.ring.position(), Release),
         }
-        self.ring.advance(record);
     }
 
     /// Lets the reader see every record.
     #[inline]
     pub fn publish(&mut self) {
-        if let Some((at, stamp)) = self.withheld.take() {
-            self.ring.word(at).store(stamp, Release);
+        if let Some(at) = self.withheld.take().map(NonZeroUsize::get) {
+            self.ring.header(at)[0].store(self.ring.lap.wrapping_add(at as u64), Release);
             // The reader is about to wait on the next line, and has no use yet for the one after it.
             self.ring.prefetch(self.ring.at + LINE, true);
         }
@@ -220,9 +241,9 @@ impl Writer {
     /// Returns the reader's position, if it has records before it.
     pub fn audit(&mut self) -> Result<Option<u64>, Damaged> {
         self.publish();
-        self.ring.word(WRITTEN).store(self.ring.position, Release);
+        self.ring.word(WRITTEN).store(self.ring.position(), Release);
         let consumed = self.ring.word(CONSUMED).load(Acquire);
-        let unread = self.ring.position.wrapping_sub(consumed);
+        let unread = self.ring.position().wrapping_sub(consumed);
         if unread <= self.ring.memory.len() as u64 {
             Ok((unread > 0).then_some(consumed))
         } else {
@@ -265,22 +286,22 @@ impl Reader {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.0.word(self.0.at).load(Acquire) != self.0.position
+        self.0.header(self.0.at)[0].load(Acquire) != self.0.position()
     }
 
     /// Passes about `budget` bytes of records to `deliver`.
     #[inline(always)]
     pub fn drain(&mut self, budget: u64, mut deliver: impl FnMut(Kind, Span<'_>)) -> Result<(), Damaged> {
-        let first = self.0.position;
-        while self.0.position.wrapping_sub(first) < budget && !self.is_empty() {
+        let first = self.0.position();
+        while self.0.position().wrapping_sub(first) < budget && !self.is_empty() {
             let ring = &mut self.0;
-            let description = ring.word(ring.at + 8).load(Relaxed);
+            let description = ring.header(ring.at)[1].load(Relaxed);
             if description == WRAP {
-                ring.advance(ring.left());
+                ring.wrap();
                 continue;
             }
             let stored = description as u32 as usize;
-            let record = record_len(stored.min(ring.left()));
+            let record = record_len(stored);
             if record >= ring.left() {
                 return Err(self.give_up());
             }
@@ -294,24 +315,24 @@ impl Reader {
                 0 => deliver(Kind::Packet((description >> 32) as u8), packet),
                 _ => deliver(Kind::Frame, packet.part(0, stored)),
             }
-            ring.advance(record);
+            ring.at += record;
         }
-        self.0.word(CONSUMED).store(self.0.position, Release);
+        self.0.word(CONSUMED).store(self.0.position(), Release);
         Ok(())
     }
 
     /// Looks whether a record has been scribbled over, which would otherwise seem never to come.
     pub fn audit(&mut self) -> Result<(), Damaged> {
         let written = self.0.word(WRITTEN).load(Acquire);
-        let is_behind = written != 0 && self.0.position.wrapping_sub(written) >> 48 != 0;
+        let is_behind = written != 0 && self.0.position().wrapping_sub(written) >> 48 != 0;
         if is_behind && self.is_empty() { Err(self.give_up()) } else { Ok(()) }
     }
 
     /// Moves to where no record is, which the writer's next audit sees too.
     #[cold]
     fn give_up(&mut self) -> Damaged {
-        self.0.position = crate::random::u64();
-        self.0.word(CONSUMED).store(self.0.position, Release);
+        self.0.lap = crate::random::u64();
+        self.0.word(CONSUMED).store(self.0.position(), Release);
         Damaged
     }
 
@@ -373,7 +394,7 @@ mod tests {
     fn no_length_leads_the_reader_outside_the_ring() {
         for description in [u32::MAX.into(), 1 << 31, 4 << 20] {
             let (mut writer, mut reader) = pair();
-            writer.seal(description, LINE);
+            writer.seal(description);
             writer.publish();
             assert!(reader.drain(1000, |_, _| panic!("delivered")).is_err());
         }

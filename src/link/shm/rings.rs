@@ -36,8 +36,6 @@ struct Outgoing {
     ticket: Ticket,
     /// Until it comes the peer has not begun to read, and so cannot have fallen asleep for long.
     doorbell: Option<OwnedFd>,
-    /// It has been written since the last flush.
-    unflushed: bool,
     /// The peer has a ring to us as well.
     is_heard: bool,
     /// The peer has said that it is closing, or has never been heard.
@@ -58,13 +56,13 @@ impl Outgoing {
 
 pub struct Rings {
     incoming: Vec<Incoming>,
-    outgoing: Box<[Option<Box<Outgoing>>]>,
+    outgoing: Box<[Option<Box<Outgoing>>; MAX_PEERS]>,
     receivers: usize,
     /// Rings whose reader has gone, until the engine has been told.
     #[expect(clippy::vec_box, reason = "its room for every peer stays small")]
     departed: Vec<Box<Outgoing>>,
-    /// The slots that have been written since the last flush.
-    unflushed: Vec<usize>,
+    /// The slot of the ring that was last written, until it is flushed.
+    unflushed: Option<usize>,
     updates: RingUpdates,
     /// Some peer has gone, and that has not been seen through.
     is_unsettled: bool,
@@ -75,10 +73,10 @@ impl Rings {
     pub fn new(updates: RingUpdates) -> Self {
         Self {
             incoming: Vec::with_capacity(MAX_PEERS),
-            outgoing: (0..MAX_PEERS).map(|_| None).collect(),
+            outgoing: Box::new([const { None }; _]),
             receivers: 0,
             departed: Vec::with_capacity(MAX_PEERS),
-            unflushed: Vec::with_capacity(MAX_PEERS),
+            unflushed: None,
             updates,
             is_unsettled: false,
             counters: Counters::default(),
@@ -112,7 +110,6 @@ impl Rings {
                         pairing,
                         ticket,
                         doorbell: None,
-                        unflushed: false,
                         is_heard,
                         may_go: !is_heard,
                         stuck_at: None,
@@ -142,12 +139,11 @@ impl Rings {
         if self.outgoing[ticket.slot()].as_ref().is_none_or(|outgoing| outgoing.ticket != ticket) {
             self.catch_up();
         }
-        let outgoing =
-            self.outgoing[ticket.slot()].as_deref_mut().filter(|outgoing| outgoing.ticket == ticket)?;
-        if !std::mem::replace(&mut outgoing.unflushed, true) {
-            self.unflushed.push(ticket.slot());
+        if self.unflushed.is_some_and(|slot| slot != ticket.slot()) {
+            self.flush();
         }
-        Some(outgoing)
+        self.unflushed = Some(ticket.slot());
+        self.outgoing[ticket.slot()].as_deref_mut().filter(|outgoing| outgoing.ticket == ticket)
     }
 
     /// A full ring drops the packet, as a network would. RC's limit on what is in flight keeps that from happening.
@@ -177,9 +173,9 @@ impl Rings {
 
     #[inline]
     pub fn flush(&mut self) {
-        while let Some(slot) = self.unflushed.pop() {
-            let Some(outgoing) = &mut self.outgoing[slot] else { continue };
-            outgoing.unflushed = false;
+        if let Some(outgoing) =
+            self.unflushed.take().and_then(|slot| self.outgoing[slot % MAX_PEERS].as_mut())
+        {
             outgoing.ring.publish();
             // The reader announces its sleep and then looks for records. One of us sees the other.
             fence(Ordering::SeqCst);
@@ -187,6 +183,18 @@ impl Rings {
                 outgoing.doorbell.iter().for_each(|doorbell| _ = signal::raise(doorbell));
             }
         }
+    }
+
+    /// Whether a peer has written something. Peers that come and go can wait for the next [`Self::receive`].
+    #[inline(always)]
+    pub fn peek(&self) -> bool {
+        // Not `any`, which stays a call.
+        for incoming in &self.incoming {
+            if !incoming.ring.is_empty() {
+                return true;
+            }
+        }
+        false
     }
 
     #[inline(always)]

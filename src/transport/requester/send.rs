@@ -46,6 +46,52 @@ impl Requester {
         }
     }
 
+    /// See [`crate::transport::QueuePair::transmit_lone`].
+    #[inline(always)]
+    pub fn transmit_lone(&mut self, common: &mut Common, host: &mut impl Outbound, now: Instant) -> bool {
+        let (parameters, at) = (&common.parameters, Cursor { offset: 0, ..self.next });
+        let is_clear = common.state == QpState::ReadyToSend
+            && self.paused_until.is_none()
+            && !self.cautious
+            && (self.next.offset, at.psn) == (0, self.frontier)
+            && self.in_flight().packets < FRAMED_WINDOW;
+        let Some(work) = is_clear.then(|| host.last_work(at.index)).flatten() else { return false };
+        let limit = host.payload_limit(parameters.mtu);
+        if work.flags.contains(SendFlags::FENCE) || work.length > limit {
+            return false;
+        }
+        // Each arm has what it knows folded in.
+        match work.op {
+            Op::SEND => self.send_whole(common, host, Work { op: Op::SEND, ..work }, at, now),
+            Op::WRITE => self.send_whole(common, host, Work { op: Op::WRITE, ..work }, at, now),
+            _ => false,
+        }
+    }
+
+    #[inline(always)]
+    fn send_whole(
+        &mut self,
+        common: &mut Common,
+        host: &mut impl Outbound,
+        work: Work,
+        at: Cursor,
+        now: Instant,
+    ) -> bool {
+        let (mut headers, source, after) =
+            packet(&common.parameters, Service::Reliable, &work, at, work.length);
+        let asks =
+            work.flags.contains(SendFlags::SIGNALED) || self.fills_half_the_queue(&common.parameters, &after);
+        headers.bth.ack_request = asks;
+        let is_sent = common.send(host, &headers, source, now).is_ok();
+        if is_sent {
+            (self.next, self.frontier) = (after, after.psn);
+            if asks {
+                self.asked = (after, now);
+            }
+        }
+        is_sent
+    }
+
     #[inline]
     fn transmit_reliably<H: Outbound>(
         &mut self,
@@ -165,8 +211,14 @@ impl Requester {
     fn is_time_to_ask(&self, parameters: &Parameters, after: &Cursor, window: u32, now: Instant) -> bool {
         let (asked, asked_at) = &self.asked;
         after.since(asked).packets >= window / 4
-            || after.index.wrapping_sub(asked.index) >= parameters.send_depth.div_ceil(2)
+            || self.fills_half_the_queue(parameters, after)
             || now >= *asked_at + ASK_INTERVAL
+    }
+
+    /// Whether the requests since it last asked do.
+    #[inline(always)]
+    fn fills_half_the_queue(&self, parameters: &Parameters, after: &Cursor) -> bool {
+        2 * after.index.wrapping_sub(self.asked.0.index) >= parameters.send_depth
     }
 
     /// Fails the next request, but only once the earlier ones have completed as they deserve.

@@ -72,6 +72,36 @@ impl Executor {
         self.message = Message::None;
     }
 
+    /// Takes a whole SEND on a connection, if that needs only a copy and a completion.
+    #[inline(always)]
+    pub fn deliver_plain(
+        &mut self,
+        parameters: &Parameters,
+        host: &mut impl Inbound,
+        arrival: &Arrival<'_>,
+    ) -> bool {
+        let Arrival { headers, payload_len, packets, .. } = *arrival;
+        let is_ready = self.receive.is_none() && !self.is_mid_message() && self.is_reported();
+        let is_plain = is_ready && parameters.packets_in(payload_len) == packets;
+        let Some(receive) = is_plain
+            .then(
+                #[inline(always)]
+                || host.fill_next_receive(),
+            )
+            .flatten()
+        else {
+            return false;
+        };
+        let completion = arrived(parameters, receive, headers, CompletionKind::RECV, payload_len);
+        self.end_receive(host, completion, headers.bth.solicited);
+        true
+    }
+
+    #[inline(always)]
+    pub fn is_reported(&self) -> bool {
+        self.unreported.is_none()
+    }
+
     /// Takes a packet of a SEND or WRITE. After `NotReady` nothing has changed, so the same packet may come again.
     #[inline(always)]
     pub fn deliver(

@@ -35,6 +35,7 @@ pub struct Responder {
     /// Messages completed.
     msn: u32,
     owed: Owed,
+    acked_at: Instant,
     /// A receive has completed since the last ACK.
     completed_receive: bool,
     /// Since the last NAK: the latest PSN that was dropped for not being the expected one.
@@ -54,6 +55,7 @@ impl Responder {
             delivered: Psn::new(0),
             msn: 0,
             owed: Owed::Nothing,
+            acked_at: Instant::ZERO,
             completed_receive: false,
             skipped: None,
             refused: None,
@@ -85,22 +87,13 @@ impl Responder {
         let outcome = if bth.opcode.has_payload() {
             self.executor.deliver(&common.parameters, host, arrival).map(
                 #[inline(always)]
-                |()| {
-                    (self.expected, self.delivered) =
-                        (bth.psn + arrival.packets, bth.psn + (arrival.packets - 1));
-                    self.completed_receive |= bth.opcode.position().ends()
-                        && (bth.opcode.operation() == Operation::Send || bth.opcode.has_immediate());
-                    let asked = bth.ack_request || self.owed == Owed::Ack;
-                    self.owed = if asked { Owed::Ack } else { Owed::AckAt(now + LAZY_ACK_DELAY) };
-                },
+                |()| self.on_delivered(arrival, now),
             )
         } else {
             self.on_fetch(&common.parameters, host, arrival.headers)
         };
         match outcome {
-            Ok(()) => {
-                (self.skipped, self.msn) = (None, self.msn.wrapping_add(bth.opcode.position().ends().into()))
-            }
+            Ok(()) => self.on_taken(bth.opcode),
             Err(refusal) => {
                 if refusal == Refusal::Access && bth.opcode.has_immediate() {
                     self.executor.fail_receive(&common.parameters, host);
@@ -108,6 +101,45 @@ impl Responder {
                 self.refuse(common, host, refusal);
             }
         }
+    }
+
+    /// As [`Self::on_request`] for a whole SEND on RC, if all is well with it. Otherwise it changes nothing.
+    #[inline(always)]
+    pub fn take_plain(
+        &mut self,
+        common: &Common,
+        host: &mut impl Inbound,
+        arrival: &Arrival<'_>,
+        now: Instant,
+    ) -> bool {
+        let is_taken = arrival.headers.bth.psn == self.expected
+            && self.refused.is_none()
+            && self.executor.deliver_plain(&common.parameters, host, arrival);
+        if is_taken {
+            self.on_delivered(arrival, now);
+            self.on_taken(arrival.headers.bth.opcode);
+        }
+        is_taken
+    }
+
+    #[inline(always)]
+    pub fn is_reported(&self) -> bool {
+        self.executor.is_reported()
+    }
+
+    #[inline(always)]
+    fn on_delivered(&mut self, arrival: &Arrival<'_>, now: Instant) {
+        let bth = &arrival.headers.bth;
+        (self.expected, self.delivered) = (bth.psn + arrival.packets, bth.psn + (arrival.packets - 1));
+        self.completed_receive |= bth.opcode.position().ends()
+            && (bth.opcode.operation() == Operation::Send || bth.opcode.has_immediate());
+        let asked = bth.ack_request || self.owed == Owed::Ack;
+        self.owed = if asked { Owed::Ack } else { Owed::AckAt(now + LAZY_ACK_DELAY) };
+    }
+
+    #[inline(always)]
+    fn on_taken(&mut self, opcode: Opcode) {
+        (self.skipped, self.msn) = (None, self.msn.wrapping_add(opcode.position().ends().into()));
     }
 
     fn on_fetch(
@@ -302,7 +334,10 @@ impl Responder {
     ) -> Blocked {
         let (syndrome, psn) = match self.owed {
             Owed::Nothing => return Blocked::Idle,
-            Owed::AckAt(_) if !H::SHARES_DATAGRAMS => return Blocked::Idle,
+            // In a datagram that goes anyway it saves a later one, but in a ping-pong the next will do as well.
+            Owed::AckAt(_) if !H::SHARES_DATAGRAMS || now < self.acked_at + LAZY_ACK_DELAY => {
+                return Blocked::Idle;
+            }
             // Ahead of the answers, it would tell the requester that they were lost.
             _ if !self.answers.is_empty() => return Blocked::Idle,
             Owed::Ack | Owed::AckAt(_) => (Syndrome::ACK, self.delivered),
@@ -313,7 +348,7 @@ impl Responder {
         if common.send(host, &headers, Source::Nothing, now).is_err() {
             return Blocked::Link;
         }
-        (self.owed, self.completed_receive) = (Owed::Nothing, false);
+        (self.owed, self.completed_receive, self.acked_at) = (Owed::Nothing, false, now);
         common.counters.naks_sent += u64::from(matches!(syndrome, Syndrome::Nak(_)));
         common.counters.rnr_naks_sent += u64::from(matches!(syndrome, Syndrome::ReceiverNotReady(_)));
         Blocked::Idle
