@@ -68,12 +68,26 @@ impl<Io> Queues for Context<'_, Io> {
     }
 
     #[inline(always)]
-    fn retire_work(&mut self, completion: Option<&Completion>) -> bool {
-        let Some(completion) = completion else { return self.ends.pop_send() };
+    fn retire_unsignaled(&mut self, end: u32) -> u32 {
+        let sends = &mut self.ends.sends;
+        let (head, mut index) = (sends.head(), sends.head());
+        while index != end
+            && sends.get(index).is_some_and(|(posted, _)| !posted.work.flags.contains(SendFlags::SIGNALED))
+        {
+            index = index.wrapping_add(1);
+        }
+        self.ends.free_sends(index.wrapping_sub(head));
+        index
+    }
+
+    #[inline(always)]
+    fn retire_work(&mut self, completion: &Completion) -> bool {
         // The slot is freed first, since a program that sees the completion may post at once.
-        self.resources.completion_queues[self.ends.send_cq].has_room()
-            && self.ends.pop_send()
-            && self.resources.complete(self.ends.send_cq, completion, false)
+        if !self.resources.completion_queues[self.ends.send_cq].has_room() {
+            return false;
+        }
+        self.ends.free_sends(1);
+        self.resources.complete(self.ends.send_cq, completion, false)
     }
 
     #[inline(always)]

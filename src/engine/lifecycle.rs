@@ -57,7 +57,7 @@ impl Scheduler {
 
     fn reset(&mut self, index: u32) {
         let pair = self.pair(index);
-        while pair.ends.pop_send() {}
+        pair.ends.free_sends(u32::MAX);
         if let ReceiveSource::Own(receives) = &mut pair.ends.receives {
             while receives.ring.pop().is_some() {}
         }

@@ -107,13 +107,13 @@ impl QueueEnds {
         }
     }
 
-    /// Frees the oldest send request's slot.
+    /// Frees the slots of the oldest send requests.
     #[inline]
-    pub(super) fn pop_send(&mut self) -> bool {
+    pub(super) fn free_sends(&mut self, count: u32) {
         if let Some(paths) = &mut self.paths {
-            paths.pop();
+            paths.skip(count);
         }
-        self.sends.pop().is_some()
+        self.sends.skip(count);
     }
 }
 

@@ -12,7 +12,10 @@ use crate::memory::Span;
 use crate::time::{Instant, Interval};
 use crate::transport::{Blocked, InFlight};
 use crate::wire::channel::{Frame, SEND_ONLY, Stamp};
-use crate::wire::{BTH_LEN, MAX_HEADERS_LEN};
+use crate::wire::{BTH_LEN, MAX_HEADERS_LEN, Opcode};
+
+const ACKNOWLEDGE: u8 = Opcode::ACKNOWLEDGE.code();
+const WRITE_ONLY: u8 = Opcode::WRITE_ONLY.code();
 
 /// What one queue pair may put into a ring before others get their turn.
 const TURN_BYTES: usize = 64 * 1024;
@@ -205,6 +208,17 @@ impl Scheduler {
 
     #[inline(never)]
     fn on_other_ring_frame(&mut self, origin: &Origin, bytes: Span<'_>, now: Instant) {
+        // These two are the rest of this function with what it knows folded in.
+        if let Some(words @ [[ACKNOWLEDGE, ..], ..]) =
+            bytes.first_words::<{ Opcode::ACKNOWLEDGE.headers_len() / 4 }>()
+        {
+            return self.take_ring_frame(origin, words.as_flattened(), bytes, now);
+        }
+        if let Some(words @ [[WRITE_ONLY, ..], ..]) =
+            bytes.first_words::<{ Opcode::WRITE_ONLY.headers_len() / 4 }>()
+        {
+            return self.take_ring_frame(origin, words.as_flattened(), bytes, now);
+        }
         let mut buffer = [0; MAX_HEADERS_LEN];
         let start = bytes.copy_start(&mut buffer);
         match start.first().and_then(|&opcode| start.get(..Frame::headers_len(opcode)?)) {

@@ -202,6 +202,13 @@ impl<T: Copy> Consumer<T> {
         count
     }
 
+    /// Removes the oldest `count` entries, or all if there are fewer.
+    #[inline(always)]
+    pub fn skip(&mut self, count: u32) {
+        self.head = self.head.wrapping_add(count.min(self.available()));
+        self.slots.shared.head.store(self.head, Ordering::Release);
+    }
+
     /// Shows `take` the oldest entry in place, and removes it unless that returns `None`.
     #[inline(always)]
     pub fn pop_with<R>(&mut self, take: impl FnOnce(&T, &[u8]) -> Option<R>) -> Option<R> {

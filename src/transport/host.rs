@@ -68,9 +68,11 @@ pub trait Queues {
     fn work(&mut self, index: u32) -> Option<Work>;
     /// The same, if none has been posted after it.
     fn last_work(&mut self, index: u32) -> Option<Work>;
-    /// Frees the oldest send request's slot, and reports `completion` if there is one. With no room for that, it
-    /// does neither and returns false.
-    fn retire_work(&mut self, completion: Option<&Completion>) -> bool;
+    /// Frees the oldest send request's slot, and reports `completion`. With no room for that, it does neither and
+    /// returns false.
+    fn retire_work(&mut self, completion: &Completion) -> bool;
+    /// Frees the oldest slots, up to `end` or to a request that is signalled. Returns the index where it stopped.
+    fn retire_unsignaled(&mut self, end: u32) -> u32;
     /// Takes the next receive, whose buffers [`Sink::Receive`] then means.
     fn take_receive(&mut self) -> Option<Receive>;
     /// Reports a receive's end. Returns false if there is no room.

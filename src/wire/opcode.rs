@@ -116,6 +116,8 @@ const KNOWN: &[Option<Opcode>; 256] = &{
 };
 
 impl Opcode {
+    /// RC RDMA WRITE of one packet.
+    pub const WRITE_ONLY: Self = Self::decode(10).unwrap();
     /// RC RDMA READ request.
     pub const READ_REQUEST: Self = Self::decode(12).unwrap();
     /// RC ACK or NAK.

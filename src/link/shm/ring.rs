@@ -289,6 +289,14 @@ impl Reader {
         self.0.header(self.0.at)[0].load(Acquire) != self.0.position()
     }
 
+    /// Like [`Self::is_empty`], for a reader that is waiting. It asks for a record's second line too, so that the
+    /// two misses overlap: between distant cores that saves a seventh of a round trip.
+    #[inline(always)]
+    pub fn is_still_empty(&self) -> bool {
+        self.0.prefetch(self.0.at + LINE, false);
+        self.is_empty()
+    }
+
     /// Passes about `budget` bytes of records to `deliver`.
     #[inline(always)]
     pub fn drain(&mut self, budget: u64, mut deliver: impl FnMut(Kind, Span<'_>)) -> Result<(), Damaged> {

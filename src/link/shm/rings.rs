@@ -190,7 +190,7 @@ impl Rings {
     pub fn peek(&self) -> bool {
         // Not `any`, which stays a call.
         for incoming in &self.incoming {
-            if !incoming.ring.is_empty() {
+            if !incoming.ring.is_still_empty() {
                 return true;
             }
         }

@@ -7,7 +7,7 @@ use crate::wire::Psn;
 /// A READ asks for at most this much at a time, because nothing slows its responses.
 const READ_PIECE: u32 = 64 * 1024;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
     /// The request.
     pub index: u32,

@@ -16,7 +16,7 @@ use super::host::{Queues, Work};
 use super::retry::Retry;
 use super::window::Window;
 use crate::time::{Instant, Interval};
-use crate::types::{Completion, CompletionKind, Op, QpState, QpType, SendFlags, Status};
+use crate::types::{Completion, CompletionKind, Op, QpState, QpType, Status};
 use crate::wire::Psn;
 
 #[derive(Debug)]
@@ -109,9 +109,12 @@ impl Requester {
     /// Retires what is acknowledged and, in an error state, all the rest. Returns false if it must wait for room.
     #[inline(always)]
     pub fn complete(&mut self, common: &Common, host: &mut impl Queues) -> bool {
-        while self.retired != self.acked.index
-            || matches!(common.state, QpState::SendQueueError | QpState::Error)
-        {
+        let has_failed = matches!(common.state, QpState::SendQueueError | QpState::Error);
+        while self.retired != self.acked.index || has_failed {
+            self.retired = host.retire_unsignaled(self.acked.index);
+            if self.retired == self.acked.index && !has_failed {
+                break;
+            }
             let Some(work) = host.work(self.retired) else { break };
             let succeeded = self.retired != self.acked.index;
             let status = match self.failure {
@@ -119,9 +122,7 @@ impl Requester {
                 Some((index, status)) if index == self.retired => status,
                 _ => Status::FLUSHED,
             };
-            let reported = !succeeded || work.flags.contains(SendFlags::SIGNALED);
-            if !host.retire_work(reported.then(|| completion(&work, status, common.parameters.qpn)).as_ref())
-            {
+            if !host.retire_work(&completion(&work, status, common.parameters.qpn)) {
                 return false;
             }
             self.retired = self.retired.wrapping_add(1);

@@ -45,7 +45,10 @@ impl Requester {
 
         // Every response acknowledges all that came before it, and an ACK its own PSN too.
         let through = psn + u32::from(operation == Operation::Acknowledge && is_ack);
-        self.acked = self.walk(&common.parameters, host, self.acked, through);
+        let covers_all = through == self.next.psn && self.fetches == 0 && self.next.locals == self.locals;
+        debug_assert!(!covers_all || self.next == self.walk(&common.parameters, host, self.acked, through));
+        self.acked =
+            if covers_all { self.next } else { self.walk(&common.parameters, host, self.acked, through) };
         let in_order = self.acked.psn == through;
         self.catch_up(oldest, now);
         match syndrome {
