@@ -125,15 +125,18 @@ impl<L: Link, H: Host> Engine<L, H> {
         {
             return self.send(ready, Some(index), flush);
         }
-        self.link.flush();
-        // The peer has the message by now, so the rest delays nothing.
-        if self.scheduler.owes_acks() || self.acks.awaits_reply() {
+        self.scheduler.release_acks(false);
+        // An ACK must show together with the message: a peer that watches memory stops polling when it has the ACK.
+        if self.scheduler.has_work() {
             self.ran_at = self.host.now();
             self.acks.on_post(self.ran_at);
-            self.scheduler.release_acks(false);
-            if self.scheduler.has_work() {
-                self.transmit(flush, self.ran_at);
-            }
+            return self.transmit(flush, self.ran_at);
+        }
+        self.link.flush();
+        // The clock is read last, where it delays nothing.
+        if self.acks.awaits_reply() {
+            self.ran_at = self.host.now();
+            self.acks.on_post(self.ran_at);
         }
     }
 
