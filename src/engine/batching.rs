@@ -28,7 +28,7 @@ const FEWEST_IN_SHARE: u32 = 32;
 pub struct Post {
     pub requests: u32,
     pub bytes: u32,
-    /// One of them is.
+    /// At least one of them will have a completion.
     pub is_signaled: bool,
 }
 

@@ -5,7 +5,7 @@
 
 use crate::time::{Instant, Interval};
 
-/// Beyond this the clock is a twentieth of a poll.
+/// With this many between readings, the clock costs a poll under a nanosecond.
 const MOST: u8 = 31;
 /// A reading may grow this share of the reply time old.
 const SHARE_OF_REPLY_TIME: u64 = 8;
@@ -48,7 +48,7 @@ fn the_clock_is_read_about_as_often_as_a_reading_grows_old() {
     let mut readings = |gap| {
         let is_read = |_: &u32| {
             now += Interval::nanos(gap);
-            !glances.take() && (glances.on_reading(now), true).1
+            (!glances.take()).then(|| glances.on_reading(now)).is_some()
         };
         (0..10_000).filter(is_read).count()
     };

@@ -215,7 +215,7 @@ impl Requester {
             || now >= *asked_at + ASK_INTERVAL
     }
 
-    /// Whether the requests since it last asked do.
+    /// Whether half a send queue of requests has gone since it last asked for an ACK.
     #[inline(always)]
     fn fills_half_the_queue(&self, parameters: &Parameters, after: &Cursor) -> bool {
         2 * after.index.wrapping_sub(self.asked.0.index) >= parameters.send_depth
