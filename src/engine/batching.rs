@@ -85,3 +85,44 @@ impl PostHistory {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Which of `count` posts between two polls do not wait, counted from 1, where every `signaled`th is.
+    fn sent(history: &PostHistory, count: u32, bytes: u32, signaled: u32, backlog: u32) -> Vec<(u32, bool)> {
+        let outcome = |number: u32| {
+            let post = Post { requests: 1, bytes, is_signaled: number.is_multiple_of(signaled) };
+            match history.on_post(post, 300, || backlog + number) {
+                Posting::Wait => None,
+                Posting::Send(flush) => Some((number, flush == Flush::All)),
+            }
+        };
+        let sent = (1..=count).filter_map(outcome).collect();
+        history.on_poll();
+        sent
+    }
+
+    #[test]
+    fn the_first_posts_after_a_poll_go_at_once_unless_they_continue_a_stream() {
+        let history = PostHistory::default();
+        let first_four = [1, 2, 3, 4].map(|number| (number, true));
+        assert_eq!(sent(&history, 7, 8, 1, 0), first_four);
+        assert_eq!(sent(&history, 8, 8, 1, 0), first_four);
+        assert_eq!(sent(&history, 8, 8, 1, DEEP_BACKLOG - 1), [(1, true)]);
+        assert_eq!(sent(&history, 1, 8, 1, DEEP_BACKLOG), []);
+        assert_eq!(sent(&history, 4, 8, 1, DEEP_BACKLOG), first_four);
+    }
+
+    #[test]
+    fn a_stream_goes_by_the_batch_and_whole_with_a_signalled_request() {
+        let history = PostHistory::default();
+        sent(&history, STREAMING_POSTS, 0, 1, 0);
+        assert_eq!(sent(&history, 8, 20_000, 1, 0), [(1, true), (4, false), (7, false)]);
+        let whole = |signaled| {
+            sent(&history, 250, 0, signaled, 0).into_iter().filter(|sent| sent.1).map(|sent| sent.0)
+        };
+        assert!(whole(1).eq([1, 101, 201]) && whole(60).eq([1, 120, 240]) && whole(1000).eq([1]));
+    }
+}

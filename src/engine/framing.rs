@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 use core::mem::{replace, take};
 
 use super::context::{Context, Stream};
+use super::grant::Grant;
 use super::numbering::TABLE_LEN;
 use super::pair::Waiting;
 use super::peers::{BULK_BYTES, Peer, by_port};
@@ -12,50 +13,14 @@ use super::{Flush, Host, Scheduler, Settings};
 use crate::channel::{Channel, MAX_BATCH, Outlet, Pool, Rest, State, Stop};
 use crate::error::Result;
 use crate::link::{Batch, Lane, Link, Route};
-use crate::time::{Instant, Interval};
+use crate::time::Instant;
 use crate::transport::{Blocked, InFlight};
-use crate::wire::channel::{Frame, GRANT_UNIT, Hello, MAX_FRAME_PAYLOAD, Stamp};
+use crate::wire::channel::{Frame, Hello, MAX_FRAME_PAYLOAD, Stamp};
 
 /// Answers to hellos that can wait for the end of a burst.
 const MAX_ANSWERS: usize = 256;
 /// Queue pairs that one batch can be bounced from. It has at most half as many frames.
 const MAX_BOUNCES: usize = 2 * MAX_BATCH / 12;
-/// A peer shares our buffer if it has sent a batch of this many bytes in this period or the last. The period
-/// spans a scheduler's time slices.
-const SHARING_BYTES: usize = 1024;
-const SHARING_PERIOD: Interval = Interval::millis(50);
-/// However many share the buffer, each may send a few datagrams.
-const LEAST_GRANT: u32 = 4 * GRANT_UNIT;
-
-/// Divides the link's receive buffer among the peers that are sending.
-pub struct Grant {
-    capacity: u32,
-    pub each: u16,
-    period: u32,
-    period_end: Instant,
-    /// In the last period and in this one.
-    senders: [u32; 2],
-}
-
-impl Grant {
-    #[inline]
-    pub fn on_arrival(&mut self, counted_in: &mut u32, bytes: usize, now: Instant) {
-        if now >= self.period_end {
-            let last = if now < self.period_end + SHARING_PERIOD { self.senders[1] } else { 0 };
-            (self.period, self.period_end, self.senders) =
-                (self.period.wrapping_add(1), now + SHARING_PERIOD, [last, 0]);
-            self.each = self.among(last);
-        }
-        if bytes >= SHARING_BYTES && replace(counted_in, self.period) != self.period {
-            self.senders[1] += 1;
-            self.each = self.among(self.senders[0].max(self.senders[1]));
-        }
-    }
-
-    pub fn among(&self, senders: u32) -> u16 {
-        ((self.capacity / senders.max(1)).max(LEAST_GRANT) / GRANT_UNIT).min(u16::MAX.into()) as u16
-    }
-}
 
 /// What a device's channels share.
 pub struct Channels {
@@ -72,9 +37,7 @@ pub struct Channels {
 
 impl Channels {
     pub fn new(settings: &Settings, device: u64) -> Self {
-        let capacity = settings.capacity.bytes;
-        let mut grant = Grant { capacity, each: 0, period: 0, period_end: Instant::ZERO, senders: [0; 2] };
-        grant.each = grant.among(1);
+        let grant = Grant::new(settings.capacity.bytes);
         let answers = Vec::with_capacity(if settings.channels { MAX_ANSWERS } else { 0 });
         Self { pool: Pool::default(), grant, device, listed: VecDeque::new(), answers, bounces: Vec::new() }
     }

@@ -13,6 +13,7 @@ mod context;
 mod credit;
 mod framing;
 mod glances;
+mod grant;
 mod groups;
 mod lifecycle;
 mod line;

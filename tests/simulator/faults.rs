@@ -30,8 +30,8 @@ struct Faults {
     /// Nothing gets through from then on.
     cut_at: u64,
     no_hellos_until: u64,
-    /// The sender and PSN of each SEND or WRITE packet.
-    delivered: HashSet<(usize, u32)>,
+    /// The sender and PSN of each SEND or WRITE packet, unless the packets are a ring's frames.
+    delivered: Option<HashSet<(usize, u32)>>,
 }
 
 impl Faults {
@@ -44,17 +44,18 @@ impl Faults {
             corruption,
             cut_at: u64::MAX,
             no_hellos_until: 0,
-            delivered: HashSet::new(),
+            delivered: Some(HashSet::new()),
         }
     }
 
     /// Soft-RoCE would complete a READ or an atomic with no data at an ACK that names it.
     fn check_that_acks_name_sends_and_writes(&mut self, from: usize, bytes: &[u8]) {
+        let Some(delivered) = &mut self.delivered else { return };
         let Ok((Headers { bth, aeth, .. }, _)) = Headers::parse(bytes, bytes.len()) else { return };
         if bth.opcode == Opcode::ACKNOWLEDGE && matches!(aeth.syndrome, Syndrome::Ack(_)) {
-            assert!(self.delivered.contains(&(from ^ 1, bth.psn.get())), "an ACK names a READ or an atomic");
+            assert!(delivered.contains(&(from ^ 1, bth.psn.get())), "an ACK names a READ or an atomic");
         } else if bth.opcode.has_payload() && !bth.opcode.is_response() {
-            self.delivered.insert((from, bth.psn.get()));
+            delivered.insert((from, bth.psn.get()));
         }
     }
 }
@@ -156,6 +157,8 @@ fn is_arrival(completion: &Completion) -> bool {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Wiring {
     Steady(Wire),
+    /// Their completion queues hold one or two.
+    Cramped(Wire),
     /// They start on RoCEv2 for want of hellos, and their channel is closed under them again and again.
     Changing,
 }
@@ -163,15 +166,19 @@ enum Wiring {
 /// Both sides run a script at once. Returns the sum of their counters, and how many packets they sent.
 fn converse(seed: u64, wiring: Wiring, rates: [f64; 4]) -> (Counters, u64) {
     let mut random = Rng::with_seed(seed);
-    let wire = if let Wiring::Steady(wire) = wiring { wire } else { Wire::Channel };
+    let wire = if let Wiring::Steady(wire) | Wiring::Cramped(wire) = wiring { wire } else { Wire::Channel };
     let mut setup = Setup { mtu: 256 << random.u32(0..5), capacity: CAPACITY, ..Setup::new(wire) };
     (setup.datagram, setup.config.read_depth) = (random.u16(300..9000), random.u8(1..=16));
+    if wiring == Wiring::Cramped(wire) {
+        setup.cq_depth = random.u32(1..=2);
+    }
     // Now and then a READ is longer than one request may ask for.
     let slot = if seed.is_multiple_of(16) { 150_000 } else { 6 * setup.mtu as usize };
     let mut expected = [(); 2].map(|()| vec![0; SHARED + (1 + 2 * REQUESTS) * slot]);
     expected.iter_mut().for_each(|memory| random.fill(memory));
     let mut network = Network::new(Faults::new(seed, rates), seed);
     network.reaction = random.u64(..20 * MICROSECOND);
+    network.medium.delivered.take_if(|_| wire == Wire::Shm);
     if wiring == Wiring::Changing {
         network.medium.no_hellos_until = network.now + random.u64(10 * MILLISECOND..11 * MILLISECOND);
     }
@@ -239,6 +246,20 @@ fn a_perfect_network_needs_no_nak() {
     for counters in on_both_wires([0.0; 4]) {
         assert_eq!((counters.naks_sent, counters.timeouts, counters.duplicates), (0, 0, 0));
         assert!(counters.rnr_naks_sent > 0);
+    }
+}
+
+#[test]
+fn rings_deliver_everything_once() {
+    let counters = converse_often(Wiring::Steady(Wire::Shm), [0.0; 4]);
+    assert_eq!((counters.naks_sent, counters.timeouts, counters.probes), (0, 0, 0));
+    assert!(counters.rnr_naks_sent > 0);
+}
+
+#[test]
+fn a_full_completion_queue_loses_nothing() {
+    for wire in [Wire::Roce, Wire::Channel, Wire::Shm] {
+        assert!(converse_often(Wiring::Cramped(wire), [0.0; 4]).rnr_naks_sent > 0);
     }
 }
 

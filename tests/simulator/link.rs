@@ -1,7 +1,7 @@
 //! A node's NIC and clock.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -52,9 +52,16 @@ pub struct Nic {
     pub outbox: Vec<(u64, Packet)>,
     pub inbox: VecDeque<Packet>,
     pub counters: Counters,
+    /// It stands for rings in shared memory, so every packet is a frame.
+    pub is_ring: bool,
 }
 
 impl Nic {
+    pub fn next_hop(&self, peer: SocketAddr) -> NextHop {
+        let IpAddr::V4(ip) = peer.ip() else { unreachable!() };
+        NextHop(if self.is_ring { ip.to_bits().into() } else { 0 })
+    }
+
     fn has_room(&self) -> bool {
         self.free_at < self.clock.load(Relaxed) + NIC_QUEUE
     }
@@ -91,6 +98,20 @@ impl Link for Nic {
         lengths.enumerate().filter(|_| has_room).map(send).count()
     }
 
+    fn send_frame(&mut self, route: &Route, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let has_room = self.has_room();
+        if has_room {
+            let mut bytes = vec![0; length];
+            fill(&mut bytes);
+            self.transmit(route.peer, bytes);
+        }
+        has_room
+    }
+
+    fn hears(&mut self, _: &Route) -> bool {
+        true
+    }
+
     fn flush(&mut self) -> bool {
         true
     }
@@ -102,11 +123,13 @@ impl Link for Nic {
             source: packet.from,
             traffic_class,
             hop_limit: 64,
-            next_hop: NextHop::default(),
+            next_hop: self.next_hop(packet.from),
             destination: None,
         };
         if packet.refused {
             deliver(&origin, Arrived::Refused(&packet.bytes));
+        } else if self.is_ring {
+            deliver(&origin, Arrived::Frame(packet.bytes[..].into()));
         } else if packet.bytes[0] == DATAGRAM {
             while let Some(next) = self.inbox.front().filter(|next| {
                 (next.from, next.congested, next.refused, next.bytes[0])

@@ -8,5 +8,6 @@ mod node;
 mod paths;
 mod peers;
 mod plot;
+mod scripted;
 mod sharing;
 mod snapshot;

@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use adverb::Counters;
 use adverb::wire::ROCE_PORT;
+use adverb::{Counters, Wire};
 use fastrand::Rng;
 
 use crate::link::{Clock, Nic, Packet};
@@ -94,6 +94,7 @@ impl<M: Medium> Network<M> {
             outbox: Vec::new(),
             inbox: [].into(),
             counters: Counters::default(),
+            is_ring: setup.wire == Wire::Shm,
         };
         Node::new(nic, Clock(self.clock.clone(), self.random.fork()), setup, memory)
     }

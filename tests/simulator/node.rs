@@ -7,7 +7,7 @@ use adverb::engine::{
     Acks, Completions, Engine, Flush, Notify, Path, PostedReceive, PostedSend, QueueEnds, ReceiveSource,
     Receives, Resources, SGE_LEN, Settings, numbering, write_list,
 };
-use adverb::link::{Carrier, NextHop, Route};
+use adverb::link::{Carrier, Route};
 use adverb::memory::Region;
 use adverb::queue::{Consumer, Producer, ReadySet, ring};
 use adverb::time::Interval;
@@ -30,13 +30,14 @@ pub struct Setup {
     pub datagram: u16,
     pub capacity: InFlight,
     pub config: QpConfig,
+    pub cq_depth: u32,
 }
 
 impl Setup {
     /// As a `udp` device on an interface with an MTU of 1500.
     pub fn new(wire: Wire) -> Self {
         let capacity = InFlight { packets: 3276, bytes: 1 << 20 };
-        Self { wire, mtu: 1024, datagram: 1472, capacity, config: QpConfig::default() }
+        Self { wire, mtu: 1024, datagram: 1472, capacity, config: QpConfig::default(), cq_depth: 4 * DEPTH }
     }
 }
 
@@ -68,7 +69,7 @@ impl Node {
         // SAFETY: the vector never moves its bytes, and outlives the engine.
         let region = unsafe { Region::new(memory.as_mut_ptr(), memory.len(), 0, 0, Access::all()) };
         resources.regions.insert(region, || KEY.into()).unwrap();
-        let (producer, completions) = ring(4 * DEPTH, 0).unwrap();
+        let (producer, completions) = ring(setup.cq_depth, 0).unwrap();
         resources.completion_queues.insert(Completions::new(producer, None, None));
         let (channels, patience) = (setup.wire == Wire::Channel, Interval::millis(120_000));
         let settings = Settings {
@@ -128,19 +129,22 @@ impl Node {
     }
 
     pub fn modify(&mut self, pair: usize, state: QpState) {
-        self.engine.modify(self.index(pair), &state.into(), None, Psn::new(0)).unwrap();
-        self.engine.settle();
+        self.try_modify(pair, &state.into()).unwrap();
+    }
+
+    pub fn try_modify(&mut self, pair: usize, changes: &QpAttributes) -> adverb::Result<()> {
+        self.engine.modify(self.index(pair), changes, None, Psn::new(0)).map(|()| self.engine.settle())
     }
 
     pub fn connect(&mut self, pair: usize, peer: SocketAddr, qpn: u32, [send_psn, recv_psn]: [u32; 2]) {
-        let Setup { mtu, datagram, .. } = self.setup;
+        let Setup { mtu, datagram, wire, .. } = self.setup;
         let path = Path {
             route: Route {
                 peer,
                 mtu,
                 datagram,
-                carrier: Carrier::Network,
-                next_hop: NextHop::default(),
+                carrier: if wire == Wire::Shm { Carrier::FramedRing } else { Carrier::Network },
+                next_hop: self.engine.link.next_hop(peer),
                 source: None,
             },
             traffic_class: 2,
@@ -167,7 +171,11 @@ impl Node {
                 .sends
                 .push_with(PostedSend { work, sge_count: 1 }, |tail| write_list(tail, &list))
         );
-        self.ready.mark(self.index(pair));
+        // A ring takes a lone request at once, by a way of its own.
+        match self.setup.wire {
+            Wire::Shm => self.engine.post(&self.ready, self.index(pair), Flush::All),
+            _ => self.ready.mark(self.index(pair)),
+        }
     }
 
     pub fn post_receive(&mut self, pair: usize, receive: Receive, address: usize) {

@@ -1,8 +1,9 @@
 //! Peers that speak the other wire, connect late, stop, die, vanish or close.
 
-use adverb::transport::host::Receive;
+use adverb::time::Instant;
+use adverb::transport::host::{Receive, Work};
 use adverb::wire::ROCE_PORT;
-use adverb::{EventKind, QpState, Status, Wire};
+use adverb::{CompletionKind, EventKind, Op, QpState, Status, Wire};
 
 use crate::network::{Life, MILLISECOND, Network, SECOND, address};
 use crate::node::Setup;
@@ -138,6 +139,75 @@ fn a_queue_pair_that_takes_no_requests_uses_up_the_retries_and_stalls_no_other()
         network.nodes[0].post(0, write(0, 10_000), 0);
         assert_eq!(send(&mut network, healthy, SECOND), Some((Status::SUCCESS, 0)));
         assert!(matches!(next(&mut network, 10 * SECOND), Some((Status::RETRY_EXCEEDED, 2100..2200))));
+    }
+}
+
+#[test]
+fn an_ack_that_waits_for_a_reply_still_goes_when_its_queue_pair_is_reset() {
+    for wire in [Wire::Roce, Wire::Channel, Wire::Shm] {
+        let mut network = nodes(Cable::default(), [wire; 2]);
+        network.connect([0, 1]);
+        let ping = Work { op: Op::SEND, ..write(0, 8) };
+        for node in &mut network.nodes {
+            (0..20).for_each(|id| node.post_receive(0, Receive { id, capacity: 8 }, 0));
+        }
+        network.nodes[0].post(0, ping, 0);
+        let (mut arrivals, mut sent) = ([0; 2], vec![]);
+        network.run(SECOND, |side, node, _| {
+            for completion in node.completions() {
+                if completion.kind != CompletionKind::RECV {
+                    sent.extend((side == 0).then_some(completion.status));
+                } else if arrivals[side] < 19 {
+                    arrivals[side] += 1;
+                    node.post(0, ping, 0);
+                } else if side == 1 {
+                    node.modify(0, QpState::Reset);
+                }
+            }
+        });
+        assert_eq!(sent, [Status::SUCCESS; 20], "{wire}");
+    }
+}
+
+#[test]
+fn a_closing_device_stays_until_its_last_frames_have_arrived() {
+    let mut network = connected();
+    network.medium.loss = 1.0;
+    assert_eq!(send(&mut network, 0, 1), None);
+    let until = network.nodes[0].engine.begin_closing().as_nanos();
+    assert!(!network.nodes[0].engine.is_drained());
+    network.medium.loss = 0.0;
+    network.run(until.checked_sub(network.now).unwrap(), |_, _, _| {});
+    assert!(network.nodes[0].engine.is_drained());
+}
+
+#[test]
+fn requests_are_flushed_even_while_the_channel_has_no_room() {
+    let mut network = connected();
+    network.lives[1] = Life::Stopped;
+    (0..200).for_each(|_| network.nodes[0].post(0, write(0, 10_000), 0));
+    network.run(MILLISECOND, |_, _, _| {});
+    network.nodes[0].modify(0, QpState::Error);
+    assert_eq!(network.nodes[0].completions().len(), 200);
+}
+
+#[test]
+fn a_peer_is_forgotten_with_its_last_queue_pair() {
+    for wire in [Wire::Channel, Wire::Shm] {
+        let mut network = nodes(Cable::default(), [wire; 2]);
+        for _ in 0..2 {
+            let [pair, _] = network.connect([0, 1]);
+            assert_eq!(send(&mut network, pair, SECOND), Some((Status::SUCCESS, 0)));
+        }
+        for pair in 0..2 {
+            network.nodes.iter_mut().for_each(|node| node.modify(pair, QpState::Reset));
+        }
+        network.run(2 * SECOND, |_, _, _| {});
+        let packets = network.packets;
+        network.run(10 * SECOND, |_, _, _| {});
+        assert_eq!(network.packets, packets);
+        // A channel's record stays until the next connection comes or goes.
+        assert!(wire == Wire::Channel || network.nodes[0].engine.next_deadline() == Instant::NEVER);
     }
 }
 
