@@ -89,8 +89,10 @@ static void a_local_buffer_that_was_freed_fails_its_request(void) {
     // Above the size up to which malloc may keep what is freed.
     struct side source = offering(a, malloc(64 << 20));
     free(source.memory);
+    memset(b.memory, 'b', MEMORY);
     CHECK(outcome(source, ADV_OP_WRITE, b, 0) == ADV_STATUS_LOCAL_PROTECTION);
     CHECK(outcome(source, ADV_OP_READ, b, 0) == ADV_STATUS_LOCAL_PROTECTION);
+    CHECK(b.memory[0] == 'b' && b.memory[4999] == 'b');
     adv_deregister(source.region);
 }
 

@@ -1,13 +1,16 @@
 //! One node against a peer whose every packet the test writes, for what no honest adverb peer would send.
 
+use std::sync::atomic::Ordering::Relaxed;
+
+use adverb::memory::Window;
 use adverb::transport::host::{Receive, Work};
 use adverb::wire::channel::{Frame, Stamp};
 use adverb::wire::icrc::{self, Seed};
 use adverb::wire::{Headers, Nak, Opcode, Position, Psn, Reth, Service, Syndrome};
-use adverb::{EventKind, Op, QpAttributes, QpState, QpType, SendFlags, Status, Wire};
+use adverb::{EventKind, Op, QpAttributes, QpState, QpType, SendFlags, Status, WindowType, Wire};
 
 use crate::link::Packet;
-use crate::network::{Network, address};
+use crate::network::{MICROSECOND, Network, address};
 use crate::node::{KEY, Node, Setup};
 use crate::paths::Cable;
 
@@ -204,6 +207,70 @@ fn a_read_is_repeated_only_within_what_was_accepted() {
     {
         scene.give(scene.read(psn, address, length), 0);
         assert_eq!(scene.sent().len(), answers, "{length} bytes at {address}, PSN {psn}");
+    }
+}
+
+#[test]
+fn a_repeated_read_of_a_region_that_has_gone_is_refused_and_the_connection_lives() {
+    let mut scene = Scene::new(Wire::Shm);
+    scene.give(scene.read(0, 0, 8), 0);
+    scene.sent();
+    scene.node.engine.scheduler.resources.regions.remove(KEY);
+    scene.give(scene.read(0, 0, 8), 0);
+    assert_eq!((scene.naks(), scene.node.events()), (vec![Nak::RemoteAccess], vec![]));
+}
+
+#[test]
+fn a_repeated_atomic_write_is_answered_and_not_carried_out() {
+    let mut scene = Scene::new(Wire::Roce);
+    let mut write = scene.read(0, 0, 8);
+    write.bth.opcode = Opcode::ATOMIC_WRITE;
+    for value in [0, 7] {
+        write.atomic = value;
+        scene.give(write, 0);
+        assert!(scene.sent().len() == 1 && scene.is_untouched());
+    }
+}
+
+#[test]
+fn an_ack_reaches_past_a_request_that_sends_nothing() {
+    for wire in WIRES {
+        let mut scene = Scene::new(wire);
+        let regions = &mut scene.node.engine.scheduler.resources.regions;
+        let window = regions.insert(Window::new(WindowType::Two, 0), || 0x7700).unwrap();
+        let flags = SendFlags::SIGNALED;
+        let bind = Work {
+            op: Op::BIND_WINDOW,
+            flags,
+            remote_key: window,
+            immediate: KEY,
+            operand: 8,
+            ..Work::default()
+        };
+        scene.post(Op::SEND, 8, flags);
+        scene.node.post(0, bind, 0);
+        (0..2).for_each(|_| scene.post(Op::SEND, 8, flags));
+        for (psn, completions) in [(0, 2), (1, 1), (2, 1)] {
+            scene.give(scene.answer(Syndrome::ACK, psn), 0);
+            assert_eq!(scene.statuses(), vec![Status::SUCCESS; completions]);
+        }
+    }
+}
+
+#[test]
+fn nothing_is_sent_for_as_long_as_a_receiver_that_is_not_ready_asks() {
+    for wire in WIRES {
+        let mut scene = Scene::new(wire);
+        scene.post(Op::SEND, 8, SendFlags::empty());
+        scene.sent();
+        // This code stands for 1.28 ms.
+        scene.give(scene.answer(Syndrome::ReceiverNotReady(14), 0), 0);
+        scene.post(Op::SEND, 8, SendFlags::empty());
+        for (time, packets) in [(1270 * MICROSECOND, 0), (30 * MICROSECOND, 1)] {
+            scene.node.engine.link.clock.fetch_add(time, Relaxed);
+            scene.node.poll();
+            assert_eq!(scene.sent().len(), packets);
+        }
     }
 }
 
