@@ -23,3 +23,8 @@ pub fn excuse(device: &DeviceInfo, case: &str) -> Option<&'static str> {
 pub fn blurs_local_faults(device: &DeviceInfo) -> bool {
     ["verbs:rxe", "verbs:siw"].iter().any(|driver| device.name.starts_with(driver))
 }
+
+/// On Soft-RoCE, a queue pair that is reset during an RNR wait and connected again at once hangs about once in 250 times.
+pub fn needs_rest_after_reset(device: &DeviceInfo) -> bool {
+    device.name.starts_with("verbs:rxe")
+}

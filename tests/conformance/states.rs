@@ -158,6 +158,9 @@ fn a_reset_queue_pair_connects_again(hosts: &Hosts<'_>) {
         }
         a.qp.modify(&QpState::Reset.into()).unwrap();
         assert_eq!((a.qp.state().unwrap(), a.qp.qpn()), (QpState::Reset, qpn));
+        if crate::deviations::needs_rest_after_reset(hosts.a.info()) {
+            hosts.a.settle();
+        }
         let b;
         (a, b) = hosts.join(a, hosts.b.side(&QpConfig::default()));
         a.ping(&b);
