@@ -179,14 +179,19 @@ impl Channel {
 
     /// Whether a hello that found its port closed was meant for the device that this channel is open or opening to.
     pub fn is_refused_by(&self, returned: &Hello) -> bool {
-        matches!(self.session.state, State::Open | State::Opening)
+        (matches!(self.session.state, State::Open | State::Opening) || self.interrupted_at().is_some())
             && (returned.token, returned.echo) == self.session.tokens()
             && returned.flags.contains(HelloFlags::ALTERNATE) == self.session.alternate
     }
 
     /// Has [`Self::expire`] give up on a handshake.
     pub fn stop_opening(&mut self, now: Instant) {
-        self.session.proof_due = now;
+        self.session.stop_opening(now);
+    }
+
+    /// Since when the peer may have been stopped in the middle of the handshake.
+    pub fn interrupted_at(&self) -> Option<Instant> {
+        self.session.interrupted_at()
     }
 
     /// Takes a hello from the peer's address, and returns what it did and the answer to send.

@@ -75,7 +75,9 @@ pub struct Session {
     /// When `offer` was first sent.
     offered_at: Option<Instant>,
     /// Until when an unproven hello is believed. Anyone on a RoCEv2 peer's host could have sent it.
-    pub proof_due: Instant,
+    proof_due: Instant,
+    /// When such a hello came, unless the peer's host has since said that its port is closed.
+    claimed_at: Option<Instant>,
 }
 
 impl Session {
@@ -94,6 +96,7 @@ impl Session {
             quiet_until: Instant::ZERO,
             offered_at: None,
             proof_due: Instant::NEVER,
+            claimed_at: None,
         }
     }
 
@@ -168,7 +171,20 @@ impl Session {
 
     fn believes(&mut self, now: Instant) -> bool {
         self.proof_due = self.proof_due.min(now + PROOF_WAIT);
+        if now < self.proof_due {
+            self.claimed_at.get_or_insert(now);
+        }
         now < self.proof_due
+    }
+
+    /// Since when the peer may have been stopped in the middle of the handshake: a hello came, and then neither its
+    /// proof nor RoCEv2.
+    pub fn interrupted_at(&self) -> Option<Instant> {
+        self.claimed_at.filter(|_| self.state == State::Silent)
+    }
+
+    pub fn stop_opening(&mut self, now: Instant) {
+        (self.proof_due, self.claimed_at) = (now, None);
     }
 
     pub fn forget(&mut self) {
@@ -216,7 +232,7 @@ impl Session {
             }
         }
         if reaction.is_genuine {
-            self.proof_due = Instant::NEVER;
+            (self.proof_due, self.claimed_at) = (Instant::NEVER, None);
             reaction.is_successor =
                 core::mem::replace(&mut self.device, hello.device) != hello.device && is_open;
             if is_answer {

@@ -221,6 +221,12 @@ impl Scheduler {
         {
             pair.transport.excuse_silence(now);
         }
+        // The last of the patience is left for the retries.
+        let channel =
+            pair.membership.as_ref().and_then(|it| self.peers.table[it.peer as usize].channel.as_ref());
+        let interrupted_at = channel.and_then(|channel| channel.interrupted_at());
+        pair.transport
+            .set_patient(interrupted_at.is_some_and(|at| now - at < self.settings.patience * 7 / 8));
         pair.transport
             .expire(&mut Context { ends: &mut pair.ends, resources: &mut self.resources, io: () }, now);
         let is_unanswered = pair.transport.awaits_answer() && !pair.transport.is_framed();

@@ -156,6 +156,11 @@ impl QueuePair {
         self.requester.excuse_silence(now);
     }
 
+    /// While it is patient it repeats its requests as ever, but spends no retries.
+    pub fn set_patient(&mut self, is_patient: bool) {
+        self.requester.set_patient(is_patient);
+    }
+
     /// The peer's device has gone.
     pub fn on_peer_lost(&mut self, host: &mut impl Queues) {
         if self.common.state != QpState::Error {

@@ -37,6 +37,8 @@ pub struct Retry {
     /// spoils the measurement, so a path slower than the first wait would otherwise be probed for ever.
     backoff: u8,
     timeouts: u8,
+    /// A timeout spends no retry.
+    pub is_patient: bool,
     refusals: u8,
     pub smoothed_rtt: Interval,
     /// Since when the peer has said that its queue pair takes no requests.
@@ -131,7 +133,7 @@ impl Retry {
     pub fn judge(&mut self, parameters: &Parameters, lossy: bool, now: Instant) -> Verdict {
         if now >= self.timeout_at(parameters) {
             (self.silent_since, self.active_at) = (now, now);
-            self.timeouts = self.timeouts.saturating_add(1);
+            self.timeouts = self.timeouts.saturating_add((!self.is_patient).into());
             if self.timeouts > parameters.retry_count { Verdict::GiveUp } else { Verdict::Retry }
         } else if now >= self.probe_at(lossy) {
             Verdict::Probe(self.probe(now))

@@ -80,6 +80,28 @@ fn a_stopped_peer_is_waited_for() {
 }
 
 #[test]
+fn a_peer_that_is_stopped_in_the_middle_of_the_handshake_is_waited_for_too() {
+    let interrupted = || {
+        let mut network = nodes(Cable::default(), [Wire::Channel; 2]);
+        network.connect([0, 1]);
+        // Its first hello has left, and it has read none.
+        network.run(1, |_, _, _| {});
+        network.lives[1] = Life::Stopped;
+        assert_eq!(send(&mut network, 0, 90 * SECOND), None);
+        network
+    };
+    for (life, status, limit) in [
+        (Life::Running, Status::SUCCESS, SECOND),
+        (Life::Killed, Status::RETRY_EXCEEDED, 3 * SECOND),
+        (Life::Stopped, Status::RETRY_EXCEEDED, 30 * SECOND),
+    ] {
+        let mut network = interrupted();
+        network.lives[1] = life;
+        assert_eq!(next(&mut network, limit).map(|outcome| outcome.0), Some(status));
+    }
+}
+
+#[test]
 fn time_for_which_both_were_stopped_does_not_count() {
     let mut network = connected();
     network.lives = vec![Life::Stopped; 2];

@@ -116,6 +116,10 @@ impl Requester {
         self.retry.on_send(true, now);
     }
 
+    pub fn set_patient(&mut self, is_patient: bool) {
+        self.retry.is_patient = is_patient;
+    }
+
     pub fn awaits_answer(&self) -> bool {
         self.acked.psn != self.frontier
     }
