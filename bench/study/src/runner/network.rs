@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
@@ -74,6 +75,7 @@ impl Veth {
         for (end, address) in [(&client_end, CLIENT_ADDRESS), (&server_end, SERVER_ADDRESS)] {
             end.run(|| ip(&format!("address add {address}/24 dev v0")).and_then(|()| ip("link set v0 up")))?;
         }
+        client_end.run(await_carrier).and_then(|()| server_end.run(await_carrier))?;
         client_end.enter()?;
         Ok(Self { server_end, mtu, network: Network::Veth, relay: None })
     }
@@ -136,11 +138,25 @@ impl Drop for Relay {
     }
 }
 
+/// The kernel takes up to a second to report it, and until then UCX finds no interface.
+fn await_carrier() -> Result<()> {
+    let start = Instant::now();
+    while !output_of("ip", "iproute2", "link show v0")?.contains("state UP") {
+        ensure!(start.elapsed() < Duration::from_secs(10), "the veth pair has no carrier");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    Ok(())
+}
+
 fn ip(arguments: &str) -> Result<()> {
     run("ip", "iproute2", arguments)
 }
 
 fn run(program: &str, package: &str, arguments: &str) -> Result<()> {
+    output_of(program, package, arguments).map(drop)
+}
+
+fn output_of(program: &str, package: &str, arguments: &str) -> Result<String> {
     let output = Command::new(program).args(arguments.split(' ')).output();
     let output =
         output.with_context(|| format!("cannot run `{program}`, which is in the package {package}"))?;
@@ -149,7 +165,7 @@ fn run(program: &str, package: &str, arguments: &str) -> Result<()> {
         "`{program} {arguments}` failed: {}",
         String::from_utf8_lossy(&output.stderr).trim()
     );
-    Ok(())
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 /// Gives this process a /sys of its own that shows its network namespace. It may be called between fork and exec.
