@@ -127,12 +127,16 @@ rping_pair() {
 }
 
 # mckey_pair RECEIVER_PLACE SENDER_PLACE RECEIVER_ADDRESS [GROUP]: the sender is the other of the hosts 1 and 2.
-# It sends far more than is awaited, since it exits without waiting, and Soft-RoCE then drops what is left.
+# It exits without waiting, and Soft-RoCE then drops what is left. So it sends far more than is awaited, and again if need be.
 mckey_pair() {
   local group=${4:-239.1.3.1} log=$scratch/result.$port
   on "$1" stdbuf -oL mckey -m "$group" -b "$3" -C 5 >"$log" &
   until grep -qs receiving "$log"; do kill -0 $! && sleep 0.1 || return; done
-  on "$2" mckey -m "$group" -b "${3%?}$((3 - ${3: -1}))" -C 1000 -s
+  for _ in 1 2 3 4; do
+    on "$2" mckey -m "$group" -b "${3%?}$((3 - ${3: -1}))" -C 1000 -s
+    sleep 0.5
+    if grep -q 'data transfers complete' "$log"; then break; fi
+  done
   wait $!
   grep -q 'data transfers complete' "$log"
 }

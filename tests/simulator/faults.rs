@@ -297,12 +297,13 @@ fn a_change_of_wire_loses_and_repeats_nothing() {
 fn all_faults_at_once() {
     let wanted: u64 = std::env::var("ADVERB_PACKETS").map_or(100_000, |packets| packets.parse().unwrap());
     for wire in [Wire::Roce, Wire::Channel] {
-        let (mut packets, mut seed) = (0, 0);
+        let (mut packets, mut repeats, mut seed) = (0, 0, 0);
         while packets < wanted {
             let (counters, sent) = converse(seed, Wiring::Steady(wire), [0.15, 0.15, 0.15, 0.05]);
-            assert!(counters.retransmissions > 0);
-            (packets, seed) = (packets + sent, seed + 1);
+            (packets, repeats, seed) = (packets + sent, repeats + counters.retransmissions, seed + 1);
         }
+        // One short conversation may be lucky.
+        assert!(repeats > packets / 20, "{repeats} of {packets} were repeats");
         println!("simulated, {wire}: {packets} packets in {seed} conversations");
     }
 }
