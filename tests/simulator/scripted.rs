@@ -187,16 +187,6 @@ fn a_whole_send_inside_another_is_refused() {
 }
 
 #[test]
-fn an_empty_read_carries_no_key() {
-    let mut scene = Scene::new(Wire::Roce);
-    for length in [0, 1] {
-        scene.node.post(0, Work { op: Op::READ, length, remote_key: 9, ..Work::default() }, 0);
-    }
-    scene.node.send();
-    assert_eq!(scene.sent().iter().map(|it| it.reth.rkey).collect::<Vec<_>>(), [0, 9]);
-}
-
-#[test]
 fn a_lost_refusal_is_repeated() {
     let mut scene = Scene::new(Wire::Roce);
     for _ in 0..2 {

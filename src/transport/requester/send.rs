@@ -300,10 +300,6 @@ fn packet(
         Op::READ => {
             reth.address = reth.address.wrapping_add(at.offset.into());
             reth.length = at.rest_of_piece(parameters, work);
-            // No responder checks the key of an empty READ, and Soft-RoCE answers a repeat of one only if it is 0.
-            if work.length == 0 {
-                reth.rkey = 0;
-            }
             (Opcode::READ_REQUEST, reth.length, Source::Nothing)
         }
         Op::COMPARE_SWAP => (Opcode::COMPARE_SWAP, work.length, Source::Nothing),
