@@ -97,7 +97,9 @@ fn plan(mtu: usize, largest: usize, lossy: bool) -> Vec<(QpType, Vec<(Op, usize)
     let rc = [&uc[..], &[Op::READ]].concat();
     // An atomic follows each size's requests, so that they are resent together.
     let sizes = [&[0], &small[..]].concat();
-    let mixed = sizes.iter().flat_map(|&size| [all(&rc, &[size]), all(&ATOMICS, &[8])].concat()).collect();
+    let mixed = sizes.iter().flat_map(|&size| [all(&rc, &[size]), all(&ATOMICS, &[8])].concat());
+    // Soft-RoCE never answers an empty READ a second time, so no requester can make good its lost answer.
+    let mixed = mixed.filter(|&request| !lossy || request != (Op::READ, 0)).collect();
 
     let mut plan = Vec::new();
     for requests in [mixed, all(&rc, &[largest])] {
