@@ -166,14 +166,11 @@ impl Scheduler {
         is_connected_there: impl FnOnce(&Pair) -> bool,
         now: Instant,
     ) -> bool {
-        let (qpn, index) = (headers.bth.dest_qp, numbering::index_of(headers.bth.dest_qp));
-        let pair = self.pairs[index as usize].as_deref_mut();
-        let Some(pair) = pair.filter(|pair| pair.takes_frames(qpn, stamp) && is_connected_there(pair)) else {
+        let index = numbering::index_of(headers.bth.dest_qp);
+        let slot = self.pairs[index as usize].as_deref_mut();
+        let Some((pair, arrival)) = admit(slot, headers, stamp, payload.length(), is_connected_there) else {
             return false;
         };
-        let payload_len = payload.length() as u32;
-        let arrival =
-            Arrival { headers, payload_len, packets: stamp.packets_in(payload_len), congested: false };
         let io = Incoming { payload, origin, local: &self.settings.local, packet_len: 0 };
         let mut host = Context { ends: &mut pair.ends, resources: &mut self.resources, io };
         if !pair.transport.receive_plain(&mut host, arrival, now) {
@@ -200,18 +197,16 @@ impl Scheduler {
         is_connected_there: impl FnOnce(&Pair) -> bool,
         now: Instant,
     ) -> bool {
-        let (qpn, index) = (headers.bth.dest_qp, numbering::index_of(headers.bth.dest_qp));
+        let index = numbering::index_of(headers.bth.dest_qp);
         if self.receiving != Some(index) {
             self.end_burst(now);
         }
-        let pair = self.pairs[index as usize].as_deref_mut();
-        let Some(pair) = pair.filter(|pair| pair.takes_frames(qpn, stamp) && is_connected_there(pair)) else {
+        let slot = self.pairs[index as usize].as_deref_mut();
+        let Some((pair, arrival)) = admit(slot, headers, stamp, payload.length(), is_connected_there) else {
             self.counters.dropped_unknown_qp += 1;
             return headers.bth.opcode.is_response();
         };
-        let (was_working, payload_len) = (pair.transport.state() != QpState::Error, payload.length() as u32);
-        let arrival =
-            Arrival { headers, payload_len, packets: stamp.packets_in(payload_len), congested: false };
+        let was_working = pair.transport.state() != QpState::Error;
         let io = Incoming { payload, origin, local: &self.settings.local, packet_len: 0 };
         pair.transport.receive(
             &mut Context { ends: &mut pair.ends, resources: &mut self.resources, io },
@@ -240,6 +235,21 @@ impl Scheduler {
             self.settle(index, now);
         }
     }
+}
+
+/// The queue pair in `slot` and what a frame brings it, if the frame is for it and comes from its peer.
+#[inline(always)]
+fn admit<'p, 'h>(
+    slot: Option<&'p mut Pair>,
+    headers: &'h Headers,
+    stamp: Stamp,
+    payload_len: usize,
+    is_connected_there: impl FnOnce(&Pair) -> bool,
+) -> Option<(&'p mut Pair, Arrival<'h>)> {
+    let pair =
+        slot.filter(|pair| pair.takes_frames(headers.bth.dest_qp, stamp) && is_connected_there(pair))?;
+    let payload_len = payload_len as u32;
+    Some((pair, Arrival { headers, payload_len, packets: stamp.packets_in(payload_len), congested: false }))
 }
 
 /// The headers are copied before they are read, because a peer can change a shared ring at any time.
