@@ -5,12 +5,16 @@ use std::ops::Range;
 
 use adverb::wire::GRH_LEN;
 use adverb::{Completion, CompletionFlags, CompletionKind, Endpoint, Op, QpType, SendRequest, Status};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::peer::Pair;
 
 /// The silence after which the remaining unreliable messages count as lost.
 const SILENCE_MS: u64 = 200;
+/// The same before any has come.
+const FIRST_SILENCE_MS: u64 = 5_000;
+/// Soft-RoCE ignores a UC connection once a WRITE has broken off, which can cost a whole batch.
+const ATTEMPTS: usize = 3;
 
 /// A request, whose bytes lie at the same offsets on both sides unless it is a SEND.
 struct Transfer {
@@ -68,6 +72,16 @@ impl Batch {
 
     /// Returns how many requests were verified.
     pub fn run(&self, pair: &mut Pair<'_>, random: &mut fastrand::Rng) -> Result<usize> {
+        for _ in 0..ATTEMPTS {
+            match self.attempt(pair, random)? {
+                0 => eprintln!("{:?}: a whole batch was lost", self.qp_type),
+                verified => return Ok(verified),
+            }
+        }
+        bail!("nothing arrived on any of {ATTEMPTS} connections")
+    }
+
+    fn attempt(&self, pair: &mut Pair<'_>, random: &mut fastrand::Rng) -> Result<usize> {
         let ends = pair.connect(self.qp_type, 7)?;
         let mut model = Model { requester: vec![0; self.extent], responder: vec![0; self.extent] };
         random.fill(&mut model.requester);
@@ -91,7 +105,8 @@ impl Batch {
         self.complete_sends(pair)?;
         let mut arrivals = Vec::new();
         while arrivals.len() < self.receives.len() + usize::from(marker) {
-            let next = match self.may_lose && !arrivals.is_empty() {
+            let next = match self.may_lose {
+                true if arrivals.is_empty() => pair.responder.poll(FIRST_SILENCE_MS)?,
                 true => pair.responder.poll(SILENCE_MS)?,
                 false => Some(pair.responder.wait().with_context(|| format!("receive {}", arrivals.len()))?),
             };
