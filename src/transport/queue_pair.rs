@@ -282,7 +282,7 @@ impl QueuePair {
         self.cnp_due || self.responder.is_urgent() || self.requester.has_unsent(&self.common, host)
     }
 
-    /// Whether the peer waits for an ACK. The host may hold it back for a moment, to send it behind a reply.
+    /// Whether the peer waits for an ACK. The host may hold it back for a moment, to send it with a reply.
     #[inline]
     pub fn owes_ack(&self) -> bool {
         self.responder.owes_ack()
@@ -299,13 +299,17 @@ impl QueuePair {
         if !self.requests_first {
             answers = self.responder.send_answers(common, host, now);
         }
-        let requests = self.requester.transmit(common, host, allowance, now);
+        // A NIC's ACK always precedes the program's reply, and `ib_send_lat -e` on a peer hangs if it does not.
+        let is_held_up =
+            !common.framed && self.responder.send_acknowledgement(common, host, now) == Blocked::Link;
+        let requests =
+            if is_held_up { Blocked::Link } else { self.requester.transmit(common, host, allowance, now) };
         if self.requests_first {
             (answers, self.requests_first) = (self.responder.send_answers(common, host, now), false);
         } else {
             self.requests_first = answers == Blocked::Link && common.framed;
         }
-        // Last, where it delays nothing and can be the short final segment of a batch.
+        // In a channel it arrives together with the requests, and so comes last, where it delays nothing.
         let acknowledgement = self.responder.send_acknowledgement(common, host, now);
         self.paced = common.pacer.ready_at() > now && self.wants_to_send(host);
         answers.max(requests).max(acknowledgement)

@@ -192,6 +192,27 @@ fn an_ack_that_waits_for_a_reply_still_goes_when_its_queue_pair_is_reset() {
 }
 
 #[test]
+fn on_roce_an_ack_is_never_overtaken_by_the_reply() {
+    let mut network = nodes(Cable::default(), [Wire::Roce; 2]);
+    network.connect([0, 1]);
+    let ping = Work { op: Op::SEND, ..write(0, 8) };
+    for node in &mut network.nodes {
+        (0..20).for_each(|id| node.post_receive(0, Receive { id, capacity: 8 }, 0));
+    }
+    network.nodes[0].post(0, ping, 0);
+    let mut seen = vec![];
+    network.run(SECOND, |side, node, _| {
+        for completion in node.completions() {
+            seen.extend((side == 0).then_some(completion.kind));
+            if completion.kind == CompletionKind::RECV && seen.len() < 40 {
+                node.post(0, ping, 0);
+            }
+        }
+    });
+    assert_eq!(seen, [CompletionKind::SEND, CompletionKind::RECV].repeat(20));
+}
+
+#[test]
 fn a_closing_device_stays_until_its_last_frames_have_arrived() {
     let mut network = connected();
     network.medium.loss = 1.0;
