@@ -145,9 +145,9 @@ fn a_routed_peer_is_reached_through_its_gateway_and_an_absent_one_is_named() {
 #[test]
 fn a_frame_from_another_vlan_is_not_taken_when_its_tag_was_stripped() {
     let Some([here, switch]) = Namespace::pair(1500) else { return };
-    let Some([there, _]) = Namespace::pair(1500) else { return };
+    let Some(there) = Namespace::new() else { return };
     // A bridge sets each tag aside, and veth passes it on so, as a NIC that strips tags does.
-    there.sh(&format!("ip link delete v0; ip link add v0 up type veth peer name v1 netns {}", switch.path()));
+    there.sh(&format!("ip link add v0 up type veth peer name v1 netns {}", switch.path()));
     there.sh("ip addr add 192.0.2.3/24 dev v0");
     switch.sh("ip link add br0 up type bridge; ip link set v0 master br0; ip link set v1 up master br0");
     let (mut receiver, mut sender) = (try_open(&here, |_| ()).unwrap(), try_open(&there, |_| ()).unwrap());
