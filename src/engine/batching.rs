@@ -2,8 +2,8 @@
 //!
 //! The first posts after a poll never wait, so a lone message is not delayed. Later ones go with the next poll.
 
+use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU32};
 
 use super::Flush;
 
@@ -44,7 +44,8 @@ pub enum Posting {
 pub struct PostHistory {
     /// Since the last poll.
     posts: AtomicU32,
-    streaming: AtomicBool,
+    /// What `posts` came to, the last time that there were any.
+    last_burst: AtomicU32,
     waiting_weight: AtomicU32,
     /// What `posts` was when all of them last went out.
     sent: AtomicU32,
@@ -58,9 +59,9 @@ impl PostHistory {
         let earlier = self.posts.load(Relaxed);
         let posts = earlier.saturating_add(requests);
         self.posts.store(posts, Relaxed);
-        let is_eager = match self.streaming.load(Relaxed) {
-            true => earlier == 0 && backlog() < requests + DEEP_BACKLOG,
-            false => earlier < EAGER_POSTS,
+        let is_eager = match self.last_burst.load(Relaxed) {
+            ..STREAMING_POSTS => earlier < EAGER_POSTS,
+            burst => earlier == 0 && backlog() < requests + deep_backlog(depth, burst),
         };
         let unsent = posts.wrapping_sub(self.sent.load(Relaxed));
         if is_eager || is_signaled && unsent >= (depth / QUEUE_SHARE).max(FEWEST_IN_SHARE) {
@@ -78,12 +79,19 @@ impl PostHistory {
     pub fn on_poll(&self) {
         let posts = self.posts.load(Relaxed);
         if posts != 0 {
-            self.streaming.store(posts >= STREAMING_POSTS, Relaxed);
+            self.last_burst.store(posts, Relaxed);
             self.posts.store(0, Relaxed);
             self.sent.store(0, Relaxed);
             self.waiting_weight.store(0, Relaxed);
         }
     }
+}
+
+/// A backlog is also deep if one more `burst` on top of it fills the queue. A send for that burst's first request
+/// alone cost `ib_send_bw -s 64` a fifth of its rate.
+#[inline]
+fn deep_backlog(depth: u32, burst: u32) -> u32 {
+    if burst < depth { DEEP_BACKLOG.min(depth - burst) } else { DEEP_BACKLOG }
 }
 
 #[cfg(test)]
@@ -113,6 +121,18 @@ mod tests {
         assert_eq!(sent(&history, 8, 8, 1, DEEP_BACKLOG - 1), [(1, true)]);
         assert_eq!(sent(&history, 1, 8, 1, DEEP_BACKLOG), []);
         assert_eq!(sent(&history, 4, 8, 1, DEEP_BACKLOG), first_four);
+    }
+
+    #[test]
+    fn a_stream_that_keeps_its_queue_full_sends_no_first_post_alone() {
+        let first_goes = |burst, backlog| {
+            let history = PostHistory::default();
+            sent(&history, burst, 8, 1, 0);
+            !sent(&history, 1, 8, 1, backlog).is_empty()
+        };
+        assert!(first_goes(250, 49) && !first_goes(250, 50));
+        // With nothing outstanding it is a lone message, whatever came before.
+        assert!([299, 300, 1000].into_iter().all(|burst| first_goes(burst, 0)));
     }
 
     #[test]
